@@ -1,0 +1,5 @@
+"""The model's configuration."""
+
+from mla_moe.configuration.config import MlaMoeConfig
+
+__all__ = ["MlaMoeConfig"]

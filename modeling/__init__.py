@@ -1,0 +1,1 @@
+"""The model: its ops, layers, losses and Hugging Face classes."""

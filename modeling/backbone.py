@@ -1,0 +1,131 @@
+"""The trunk, from token ids to final hidden states, and the chain of MTP modules that continues from there."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.cache_utils import Cache, DynamicCache
+from transformers.modeling_outputs import MoeModelOutputWithPast
+from transformers.utils.deprecation import deprecate_kwarg
+from transformers.utils.output_capturing import capture_outputs
+
+from mla_moe.modeling.cache import grow_in_place
+from mla_moe.modeling.decoder import DecoderLayer, split_routing
+from mla_moe.modeling.kernels.routing import Routing
+from mla_moe.modeling.layers import RMSNorm
+from mla_moe.modeling.mtp import MtpLayer
+from mla_moe.modeling.pretrained import MlaMoePreTrainedModel
+from mla_moe.modeling.rope import RotaryEmbedding
+from mla_moe.modeling.sequences import Sequences, visibility_of
+
+
+@dataclass
+class MlaMoeModelOutput(MoeModelOutputWithPast):
+    """With `output_routing=True`, `routings` has one entry per MoE layer of the trunk."""
+
+    routings: tuple[Routing, ...] | None = None
+
+
+class MlaMoeModel(MlaMoePreTrainedModel):
+    """As in the files, `layers` holds the trunk and then the MTP modules. `forward` runs the trunk."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        config = self.config
+        trunk, total = config.num_hidden_layers, config.num_hidden_layers + config.num_nextn_predict_layers
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
+        self.layers = nn.ModuleList((DecoderLayer if i < trunk else MtpLayer)(config, i) for i in range(total))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.rotary_emb = RotaryEmbedding(config)
+        self.gradient_checkpointing = False
+        # [layers, experts]. While this is set, training passes add their real tokens' choices to it. It is no buffer,
+        # because DDP would overwrite that with rank 0's.
+        self.expert_load: Tensor | None = None
+        self.post_init()
+
+    @capture_outputs
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_routing: bool = False,
+        **kwargs: Any,
+    ) -> MlaMoeModelOutput:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if not hidden.numel():
+            raise ValueError("The input is empty: the model needs at least one token.")
+        learning = self.training and torch.is_grad_enabled()
+        if learning and self.gradient_checkpointing:
+            cache = None  # recomputation would append each token twice
+        elif cache is None and (self.config.use_cache if use_cache is None else use_cache):
+            cache = DynamicCache()
+
+        block_inputs = self._block_inputs(hidden, attention_mask, position_ids, cache)
+        block_inputs["output_attentions"] = bool(kwargs.get("output_attentions", self.config.output_attentions))
+        tallying = learning and self.expert_load is not None
+        routings = {}
+        for index, layer in zip(range(self.config.num_hidden_layers), self.layers, strict=False):
+            hidden, routing = split_routing(layer(hidden, output_routing=output_routing or tallying, **block_inputs))
+            if routing is not None:
+                routings[index] = routing
+        if tallying:
+            self._tally(routings, Sequences(hidden, attention_mask, None).real)
+        return MlaMoeModelOutput(
+            last_hidden_state=self.norm(hidden),
+            cache=cache,
+            routings=tuple(routings.values()) if output_routing else None,
+        )
+
+    def look_ahead(
+        self, hidden: Tensor, embeddings: Tensor, sequences: Sequences
+    ) -> Iterator[tuple[Tensor, Routing | None]]:
+        """Run the MTP modules over whole sequences. Depth k's state at position i predicts token i + k + 1.
+
+        A sequence's last k positions hold nothing of use, and no other position attends to them.
+        """
+        block_inputs = self._block_inputs(hidden, sequences.attention_mask, sequences.position_ids, None)
+        trunk = self.config.num_hidden_layers
+        for index in range(trunk, len(self.layers)):
+            depth = index - trunk + 1
+            output = self.layers[index](hidden, embeddings.roll(-depth, 1), output_routing=True, **block_inputs)
+            hidden, routing = split_routing(output)
+            if routing is not None and self.training and torch.is_grad_enabled():
+                self._tally({index: routing}, sequences.reaches(depth))
+            yield hidden, routing
+
+    def _block_inputs(
+        self, hidden: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None
+    ) -> dict[str, Any]:
+        tokens = hidden.shape[1]
+        past: int | Tensor = 0
+        keys = tokens
+        if cache is not None:
+            grow_in_place(cache)
+            past, keys = cache.get_seq_length(), cache.get_max_length(0)
+            if isinstance(past, Tensor) and torch.compiler.is_compiling():
+                past = past.clone()  # a static cache advances its own count in place
+            else:
+                past = int(past)
+                if 0 <= keys < past + tokens:
+                    raise ValueError(f"The static cache has room for {keys} tokens, not {past + tokens}.")
+                keys = past + tokens
+        visibility = visibility_of(tokens, past, keys, attention_mask, position_ids)
+        if position_ids is None:
+            position_ids = (torch.arange(tokens, device=hidden.device) + past)[None]
+        return {"rotation": self.rotary_emb(position_ids), "visibility": visibility, "cache": cache}
+
+    def _tally(self, routings: dict[int, Routing], counted: Tensor) -> None:
+        if (load := self.expert_load) is not None:
+            for index, routing in routings.items():
+                votes = counted.reshape(-1, 1).expand_as(routing.chosen).flatten().to(load)
+                load[index].index_add_(0, routing.chosen.flatten().to(load.device), votes)

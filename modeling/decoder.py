@@ -1,0 +1,48 @@
+"""One pre-norm block: attention, then a dense MLP in the first layers and MoE in the rest."""
+
+from torch import Tensor
+from transformers.cache_utils import Cache
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from mla_moe.configuration import MlaMoeConfig
+from mla_moe.modeling.attention import Attention
+from mla_moe.modeling.kernels.routing import Routing
+from mla_moe.modeling.kernels.visibility import Visibility
+from mla_moe.modeling.layers import MLP, RMSNorm
+from mla_moe.modeling.moe import MoE
+
+# The hidden states; with `output_routing`, a tuple of them and an MoE layer's `Routing` fields. It is flat and
+# returned, not stored, because checkpointing tracks gradients only through such outputs, and runs a layer twice.
+LayerOutput = Tensor | tuple[Tensor, ...]
+
+
+class DecoderLayer(GradientCheckpointingLayer):
+    def __init__(self, config: MlaMoeConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.is_moe = layer_idx >= config.first_k_dense_replace
+        self.self_attn = Attention(config, layer_idx)
+        self.mlp = MoE(config) if self.is_moe else MLP(config.hidden_size, config.intermediate_size)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        *,
+        rotation: Tensor,
+        visibility: Visibility,
+        cache: Cache | None = None,
+        output_attentions: bool = False,
+        output_routing: bool = False,
+    ) -> LayerOutput:
+        attended, _ = self.self_attn(self.input_layernorm(hidden), rotation, visibility, cache, output_attentions)
+        hidden = hidden + attended
+        normed = self.post_attention_layernorm(hidden)
+        if not (output_routing and self.is_moe):
+            return hidden + self.mlp(normed)
+        routings: list[Routing] = []
+        return hidden + self.mlp(normed, routings), *routings[0]
+
+
+def split_routing(output: LayerOutput) -> tuple[Tensor, Routing | None]:
+    return (output, None) if isinstance(output, Tensor) else (output[0], Routing(*output[1:]))

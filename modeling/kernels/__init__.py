@@ -1,0 +1,26 @@
+"""The coarse ops that the model is written in.
+
+Each op is defined by its torch reference, in this folder. `cpu/` holds a kernel of the same name, which `dispatch`
+prefers wherever it applies.
+"""
+
+from mla_moe.modeling.kernels.attention import attention, attention_weights, latent_attention
+from mla_moe.modeling.kernels.cross_entropy import linear_cross_entropy
+from mla_moe.modeling.kernels.dense import linear, rms_norm, rotate, swiglu
+from mla_moe.modeling.kernels.dispatch import use_backend
+from mla_moe.modeling.kernels.experts import routed_experts
+from mla_moe.modeling.kernels.routing import route
+
+__all__ = [
+    "attention",
+    "attention_weights",
+    "latent_attention",
+    "linear",
+    "linear_cross_entropy",
+    "rms_norm",
+    "rotate",
+    "route",
+    "routed_experts",
+    "swiglu",
+    "use_backend",
+]

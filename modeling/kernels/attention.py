@@ -1,0 +1,58 @@
+"""The two forms of MLA's attention (eq. 10): over per-head keys and values, and directly over the latents."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mla_moe.modeling.kernels.dispatch import accelerated
+from mla_moe.modeling.kernels.visibility import Visibility
+
+
+def attention(
+    query: Tensor,  # [batch, queries, heads, width]
+    key: Tensor,  # [batch, keys, heads, width]
+    value: Tensor,  # [batch, keys, heads, value width]
+    visibility: Visibility,
+    scale: float,
+    dropout: float,
+) -> Tensor:  # [batch, queries, heads, value width]
+    value_width = value.shape[-1]
+    heads = [query, key, value]
+    if query.is_cpu:
+        # With unequal widths, torch's CPU attention builds the whole score matrix.
+        width = max(query.shape[-1], value_width)
+        heads = [x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in heads]
+    query, key, value = (x.transpose(1, 2) for x in heads)
+    mask = None if visibility.is_causal else visibility.mask(key.shape[2], query.device)
+    out = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=mask is None, scale=scale)
+    return out.transpose(1, 2)[..., :value_width]
+
+
+def attention_weights(query: Tensor, key: Tensor, visibility: Visibility, scale: float) -> Tensor:
+    """The [batch, heads, queries, keys] probabilities that `attention` never builds."""
+    return _softmax(torch.einsum("bthd,bshd->bhts", query, key), visibility, scale)
+
+
+@accelerated
+def latent_attention(
+    query: Tensor,  # [batch, queries, heads, nope + rope]
+    latent: Tensor,  # [batch, keys, rank]
+    rope_key: Tensor,  # [batch, keys, rope]
+    up_projection: Tensor,  # [heads * (nope + value width), rank]
+    visibility: Visibility,
+    scale: float,
+) -> Tensor:  # [batch, queries, heads, value width]
+    """Fold the keys' up-projection into the query, and apply the values' to the attended latent."""
+    heads, rope = query.shape[2], rope_key.shape[-1]
+    nope = query.shape[-1] - rope
+    per_head = up_projection.unflatten(0, (heads, -1))
+    absorbed = torch.einsum("bthn,hnr->bthr", query[..., :nope], per_head[:, :nope])
+    scores = torch.einsum("bthr,bsr->bhts", absorbed, latent).float()
+    scores = scores + torch.einsum("bthp,bsp->bhts", query[..., nope:], rope_key)
+    attended = torch.einsum("bhts,bsr->bthr", _softmax(scores, visibility, scale).to(latent.dtype), latent)
+    return torch.einsum("bthr,hvr->bthv", attended, per_head[:, nope:])
+
+
+def _softmax(scores: Tensor, visibility: Visibility, scale: float) -> Tensor:
+    visible = visibility.mask(scores.shape[-1], scores.device)
+    return torch.where(visible, scores.float() * scale, torch.finfo(torch.float32).min).softmax(-1)

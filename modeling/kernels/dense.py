@@ -1,0 +1,44 @@
+"""The ops that treat every token alike: projection, RMSNorm, SwiGLU and RoPE."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mla_moe.modeling.kernels.dispatch import accelerated
+
+
+@accelerated
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+@accelerated
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
+
+
+@accelerated
+def swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return linear(F.silu(linear(x, gate, None)) * linear(x, up, None), down, None)
+
+
+@accelerated
+def rotate(
+    query: Tensor,  # [batch, tokens, heads, nope + rope]
+    key: Tensor,  # [batch, tokens, rope]
+    rotation: Tensor,  # [batch or 1, tokens, rope], fp32: the cosines, then the sines
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    """Turn the key and the last channels of each query head.
+
+    However the pairs come in, they leave as all first members, then all second members, as in transformers' cache.
+    """
+
+    def turn(x: Tensor, rotation: Tensor) -> Tensor:
+        cos, sin = rotation.chunk(2, -1)
+        first, second = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+    rope = key.shape[-1]
+    unturned, turned = query.split([query.shape[-1] - rope, rope], -1)
+    return torch.cat([unturned, turn(turned, rotation[:, :, None])], -1), turn(key, rotation)

@@ -1,0 +1,61 @@
+"""Chooses, call by call, between an op's kernel and its torch reference.
+
+A kernel reads the weights where they lie and keeps no copy, so it always sees the model as it is. It returns None for
+an input that it cannot take or would be slower on.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import torch
+
+Op = TypeVar("Op", bound=Callable[..., Any])
+
+BACKENDS = ("auto", "torch")
+_backend = ContextVar("backend", default="auto")
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Within the block, run ops on the best kernel (`"auto"`) or on their references (`"torch"`)."""
+    if name not in BACKENDS:
+        raise ValueError(f"Unknown back end {name!r}: choose from {', '.join(BACKENDS)}.")
+    token = _backend.set(name)
+    try:
+        yield
+    finally:
+        _backend.reset(token)
+
+
+@functools.cache
+def _cpu_kernels() -> ModuleType:
+    # On first use, since importing Numba takes a while.
+    return importlib.import_module("mla_moe.modeling.kernels.cpu")
+
+
+def _kernels_for(x: torch.Tensor) -> ModuleType | None:
+    # Autograd and tracers cannot see into a kernel.
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    if _backend.get() == "torch":
+        return None
+    return _cpu_kernels() if x.is_cpu else None
+
+
+def accelerated(reference: Op) -> Op:
+    """Run the kernel that has the reference's name, for the device of the first argument, where it applies."""
+    name = reference.__name__
+
+    @functools.wraps(reference)
+    def op(*args: Any) -> Any:
+        kernels = _kernels_for(args[0])
+        if kernels is not None and (result := getattr(kernels, name)(*args)) is not None:
+            return result
+        return reference(*args)
+
+    return cast(Op, op)

@@ -1,0 +1,43 @@
+"""DeepSeekMoE's routing (eq. 13-16): sigmoid scores, a bias that only selects, and a limit on groups."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mla_moe.modeling.kernels.dispatch import accelerated
+
+
+class RoutingRule(NamedTuple):
+    top_k: int
+    groups: int
+    kept_groups: int
+    normalize: bool
+    scale: float
+
+
+class Routing(NamedTuple):
+    logits: Tensor  # [tokens, experts], fp32
+    gates: Tensor  # [tokens, top_k], fp32
+    chosen: Tensor  # [tokens, top_k], expert numbers
+
+
+@accelerated
+def route(x: Tensor, weight: Tensor, bias: Tensor, rule: RoutingRule) -> Routing:
+    # Rounded logits would turn near-ties into other experts.
+    with torch.autocast(x.device.type, enabled=False):
+        logits = F.linear(x.float(), weight.float())
+    scores = logits.sigmoid()
+    biased = scores.detach() + bias
+    if rule.kept_groups < rule.groups:
+        grouped = biased.unflatten(-1, (rule.groups, -1))
+        group_scores = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+        kept = group_scores.topk(rule.kept_groups).indices
+        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(-1, kept, False)
+        biased = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(-2)
+    chosen = biased.topk(rule.top_k).indices
+    gates = scores.gather(-1, chosen)
+    if rule.normalize:
+        gates = gates / (gates.sum(-1, keepdim=True) + 1e-20)
+    return Routing(logits, gates * rule.scale, chosen)

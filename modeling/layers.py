@@ -1,0 +1,52 @@
+"""The small layers: projections, RMSNorm and the SwiGLU MLP."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from mla_moe.modeling import kernels
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)
+
+
+def is_bare(layer: nn.Module) -> bool:
+    """Whether calling `layer` only multiplies by its weight, so that a coarser op may read the weight instead.
+
+    Adapters and quantisers replace the module, offloading replaces its `forward`, and hooks are hooks.
+    """
+    return (
+        type(layer) is Linear
+        and "forward" not in layer.__dict__
+        and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+        and type(layer.weight) is nn.Parameter
+        and layer.bias is None
+    )
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, self.weight, self.eps)
+
+
+class MLP(nn.Module):
+    def __init__(self, hidden_size: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = Linear(hidden_size, width, bias=False)
+        self.up_proj = Linear(hidden_size, width, bias=False)
+        self.down_proj = Linear(width, hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        if is_bare(gate) and is_bare(up) and is_bare(down):
+            return kernels.swiglu(x, gate.weight, up.weight, down.weight)
+        return down(F.silu(gate(x)) * up(x))

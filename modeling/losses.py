@@ -1,0 +1,50 @@
+"""Cross-entropy and the balance loss, each as a sum over a batch's targets."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mla_moe.modeling import kernels
+from mla_moe.modeling.kernels.routing import Routing
+from mla_moe.modeling.layers import is_bare
+from mla_moe.modeling.sequences import IGNORED
+
+
+def logits_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed cross-entropy, and the count of targets that had the top logit."""
+    logits, targets = logits.flatten(0, -2), targets.flatten().to(logits.device)
+    loss = F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+    return loss, (logits.argmax(-1) == targets).sum()
+
+
+def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, train_head: bool = True) -> tuple[Tensor, Tensor]:
+    """`logits_loss` of the head's output, computed only where there is a target."""
+    targets = targets.to(hidden.device)
+    labelled = targets != IGNORED
+    hidden, targets = hidden[labelled], targets[labelled]
+    if is_bare(head):
+        weight = head.get_parameter("weight")
+        return kernels.linear_cross_entropy(hidden, weight if train_head else weight.detach(), targets)
+    frozen = {} if train_head else {name: parameter.detach() for name, parameter in head.named_parameters()}
+    return logits_loss(torch.func.functional_call(head, frozen, hidden), targets)
+
+
+def balance_loss(routing: Routing, counted: Tensor, sequence_numbers: Tensor, targets: Tensor) -> Tensor:
+    """One layer's sequence-wise balance loss (eq. 17-20) without alpha. Each sequence weighs by its targets.
+
+    The last three arguments are [batch, tokens]. As in equation 18, load means the top K of the unbiased scores.
+    """
+    scores = routing.logits.sigmoid()  # [tokens, experts]
+    experts, top_k = scores.shape[1], routing.chosen.shape[1]
+    numbers = sequence_numbers.flatten().to(scores.device)
+
+    def per_sequence(values: Tensor) -> Tensor:
+        return torch.zeros_like(values).index_add(0, numbers, values)
+
+    counted, has_target = (mask.reshape(-1, 1).to(scores) for mask in (counted, targets != IGNORED))
+    in_top_k = torch.zeros_like(scores).scatter_(1, scores.topk(top_k).indices, 1.0)
+    lengths = per_sequence(counted).clamp(min=1)
+    load = per_sequence(in_top_k * counted) * (experts / top_k) / lengths  # f
+    shares = scores / (scores.sum(1, keepdim=True) + 1e-20)
+    mean_shares = per_sequence(shares * counted) / lengths  # P
+    return (load * mean_shares * per_sequence(has_target)).sum()

@@ -1,0 +1,39 @@
+"""A multi-token prediction module (eq. 21-23): one more block, which looks one token further ahead.
+
+Released weights differ from the paper's equation 21 in putting the embedding first. Each depth takes the state after
+the previous final norm, and keeps that state's position, as the serving engines do.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mla_moe.configuration import MlaMoeConfig
+from mla_moe.modeling.decoder import DecoderLayer, LayerOutput, split_routing
+from mla_moe.modeling.layers import Linear, RMSNorm
+
+# Files repeat the model's embedding and head in each module, under these names.
+EMBEDDING_COPY = "embed_tokens.weight"
+HEAD_COPY = "shared_head.head.weight"
+
+
+class MtpLayer(DecoderLayer):
+    def __init__(self, config: MlaMoeConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+        self.shared_head = nn.ModuleDict({"norm": RMSNorm(config.hidden_size, config.rms_norm_eps)})
+
+    def forward(self, hidden: Tensor, next_embeddings: Tensor, **block_inputs: Any) -> LayerOutput:  # type: ignore[override]
+        """The state from which the shared head predicts the token after `next_embeddings`."""
+        joined = self.eh_proj(torch.cat([self.enorm(next_embeddings), self.hnorm(hidden)], -1))
+        hidden, routing = split_routing(super().forward(joined.to(hidden.dtype), **block_inputs))
+        hidden = self.shared_head["norm"](hidden)
+        return hidden if routing is None else (hidden, *routing)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for copy in (EMBEDDING_COPY, HEAD_COPY):
+            state_dict.pop(prefix + copy, None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,0 +1,3 @@
+from mla_moe.cli import main
+
+main()

@@ -1,0 +1,62 @@
+"""The `mla-moe` command. Each subcommand is the `run` function of the module with its name."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+DEMO_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mla-moe", description="The DeepSeek-V3 recipe for the Hugging Face stack.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, epilog=f"example: mla-moe {name} {example}")
+
+    demo = command("demo", "Convert a small real model, train it with SFT and GRPO, and generate.", "--output my-model")
+    demo.add_argument("--output", type=Path, default=Path("demo-model"), help="folder to write (%(default)s)")
+    demo.add_argument("--source", default=DEMO_SOURCE, help="dense chat model to start from (%(default)s)")
+    demo.add_argument("--sft-steps", type=_positive, default=50, help="(%(default)s)")
+    demo.add_argument("--grpo-steps", type=_positive, default=6, help="(%(default)s)")
+    demo.add_argument("--held-out", type=_positive, default=100, help="test problems (%(default)s)")
+
+    convert = command("convert", "Rewrite a Llama-style dense model with MLA, MoE and MTP.", f"{DEMO_SOURCE} my-model")
+    convert.add_argument("source", help="folder or hub id")
+    convert.add_argument("output", type=Path, help="folder to write")
+    convert.add_argument("--experts", type=_positive, default=8, help="routed experts per layer (%(default)s)")
+    convert.add_argument("--top-k", type=_positive, default=2, help="routed experts per token (%(default)s)")
+
+    for writer in (demo, convert):
+        writer.add_argument("--overwrite", action="store_true", help="replace the model that the folder holds")
+
+    chat = command("chat", "Talk to a model. Ctrl-D ends the chat.", "demo-model")
+    chat.add_argument("model", help="folder or hub id")
+    chat.add_argument("--system", help="system prompt")
+    chat.add_argument("--max-new-tokens", type=_positive, default=1024, help="longest reply (%(default)s)")
+    chat.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(%(default)s)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = vars(_parser().parse_args(argv))
+    command = importlib.import_module(f"{__name__}.{options.pop('command')}")
+    # A plain `kill` then unwinds as Ctrl-C does, so that unfinished output is removed.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        command.run(**options)
+    except (OSError, ValueError, NotImplementedError) as error:
+        sys.exit(f"mla-moe: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,45 @@
+"""`mla-moe chat`: replies stream, and each turn reuses the cache of the turns before."""
+
+import sys
+from collections.abc import Iterator
+from itertools import takewhile
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, TextStreamer
+
+from mla_moe.tokenization import Conversation, encode_chats
+
+
+def _user_messages() -> Iterator[str]:
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line
+
+
+def run(model: str, system: str | None, max_new_tokens: int, dtype: str) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    if not tokenizer.chat_template:
+        raise ValueError(f"{model} has no chat template, so it is not a chat model.")
+    device_map = "auto" if torch.cuda.is_available() else None
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device_map, trust_remote_code=False)
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+
+    conversation: Conversation = [] if system is None else [{"role": "system", "content": system}]
+    cache = DynamicCache()
+    cached_ids: list[int] = []
+    for message in _user_messages():
+        conversation.append({"role": "user", "content": message})
+        prompt = encode_chats(tokenizer, [conversation]).to(network.device)
+        prompt_ids = prompt["input_ids"][0].tolist()
+        # A template may rewrite earlier turns, so only the common start is kept.
+        pairs = zip(cached_ids, prompt_ids[:-1], strict=False)
+        common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        cache.crop(common - len(cached_ids))
+        ids = network.generate(**prompt, cache=cache, streamer=streamer, max_new_tokens=max_new_tokens)[0].tolist()
+        cached_ids = ids[: cache.get_seq_length()]
+        reply = tokenizer.decode(ids[len(prompt_ids) :], skip_special_tokens=True)
+        conversation.append({"role": "assistant", "content": reply})

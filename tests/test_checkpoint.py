@@ -1,0 +1,99 @@
+import json
+import re
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+
+def stored(folder):
+    return {name: tensor.clone() for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+
+
+def rewrite(folder, tensors):
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_a_saved_folder_has_the_released_layout(folder):
+    tensors = stored(folder)
+    assert json.loads((folder / "config.json").read_text())["architectures"] == ["DeepseekV3ForCausalLM"]
+    assert tensors["model.layers.1.mlp.experts.11.up_proj.weight"].shape == (20, 44)
+    for layer in ("model.layers.3", "model.layers.4"):
+        assert tensors[f"{layer}.eh_proj.weight"].shape == (44, 88)
+        assert {f"{layer}.{name}.weight" for name in ("enorm", "hnorm", "shared_head.norm")} < tensors.keys()
+        assert torch.equal(tensors[f"{layer}.embed_tokens.weight"], tensors["model.embed_tokens.weight"])
+        assert torch.equal(tensors[f"{layer}.shared_head.head.weight"], tensors["lm_head.weight"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fields", [{}, {"tie_word_embeddings": True, "q_lora_rank": None}])
+@pytest.mark.parametrize("shard_size", ["1GB", "50KB"])
+def test_load_then_save_is_bit_for_bit(dtype, fields, shard_size, tmp_path):
+    tiny.model(**fields).to(dtype).save_pretrained(tmp_path / "a", max_shard_size=shard_size)
+    model, report = AutoModelForCausalLM.from_pretrained(tmp_path / "a", output_loading_info=True)
+    model.save_pretrained(tmp_path / "b")
+    assert not any(report.values())
+    assert_close(stored(tmp_path / "b"), stored(tmp_path / "a"), atol=0, rtol=0)
+
+
+def test_a_folder_from_stock_transformers_loads_without_mtp_and_keeps_its_fp32_routers(folder, tmp_path):
+    tiny.stock(folder, dtype=torch.bfloat16).save_pretrained(tmp_path / "a")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "a")
+    model.save_pretrained(tmp_path / "b")
+    assert (model.config.num_nextn_predict_layers, len(model.model.layers)) == (0, 3)
+    assert stored(tmp_path / "a")["model.layers.1.mlp.gate.weight"].dtype == torch.float32
+    assert_close(stored(tmp_path / "b"), stored(tmp_path / "a"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("auto_class", [AutoModel, AutoModelForSequenceClassification])
+def test_other_heads_keep_mtp(auto_class, folder, tmp_path):
+    auto_class.from_pretrained(folder).save_pretrained(tmp_path / "head")
+    assert_close(AutoModel.from_pretrained(tmp_path / "head").state_dict(), tiny.model().model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lm_head.weight",
+        "model.embed_tokens.weight",
+        "model.layers.0.self_attn.kv_b_proj.weight",
+        "model.layers.1.mlp.gate.e_score_correction_bias",
+        "model.layers.2.mlp.experts.5.up_proj.weight",
+        "model.layers.2.mlp.experts.11.down_proj.weight",
+        "model.layers.3.eh_proj.weight",
+    ],
+)
+def test_a_missing_tensor_is_named(name, folder):
+    rewrite(folder, {key: tensor for key, tensor in stored(folder).items() if key != name})
+    with pytest.raises(OSError, match=re.escape(name)):
+        AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 20, -1])
+def test_a_truncated_shard_is_named(kept_bytes, tmp_path):
+    tiny.model().save_pretrained(tmp_path, max_shard_size="200KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:kept_bytes])
+    with pytest.raises(OSError, match=shard.name):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_fp8_weights_are_refused(folder):
+    rewrite(folder, stored(folder) | {"model.layers.0.mlp.up_proj.weight_scale_inv": torch.ones(1, 1)})
+    with pytest.raises(NotImplementedError, match="FP8"):
+        AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_an_mtp_head_that_is_no_copy_is_reported(folder, caplog):
+    rewrite(folder, stored(folder) | {"model.layers.4.shared_head.head.weight": torch.zeros(tiny.VOCABULARY, 44)})
+    AutoModelForCausalLM.from_pretrained(folder)
+    assert "model.layers.4.shared_head.head.weight differs" in caplog.text
+
+
+def test_load_state_dict_takes_a_files_tensors(folder):
+    model = type(tiny.model())(tiny.config())
+    model.load_state_dict(stored(folder))
+    assert_close(model.state_dict(), tiny.model().state_dict(), atol=0, rtol=0)

@@ -1,0 +1,54 @@
+import io
+import json
+
+import pytest
+import tiny
+from transformers import pipeline
+
+from mla_moe.cli import main
+from mla_moe.tokenization import encode_chats
+from mla_moe.trainers.arithmetic import is_correct, problems
+
+
+def test_chat_replies_as_fresh_generations_do(folder, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n\nAgain\n"))
+    main(["chat", str(folder), "--system", "Be brief.", "--max-new-tokens", "12"])
+    tokenizer, conversation = tiny.tokenizer(), [{"role": "system", "content": "Be brief."}]
+    for message in ("Hello", "Again"):
+        conversation.append({"role": "user", "content": message})
+        prompt = encode_chats(tokenizer, [conversation])
+        reply = tiny.model().generate(**prompt, max_new_tokens=12)[0, prompt.input_ids.shape[1] :]
+        conversation.append({"role": "assistant", "content": tokenizer.decode(reply, skip_special_tokens=True)})
+    assert capsys.readouterr().out == "".join(turn["content"] + "\n" for turn in conversation[2::2])
+
+
+def test_chat_needs_a_chat_template(folder):
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(SystemExit, match="no chat template"):
+        main(["chat", str(folder)])
+
+
+def test_the_demo_ends_with_a_folder_that_pipeline_opens(tmp_path, capsys):
+    tiny.dense(tmp_path / "source")
+    steps = ["--sft-steps", "2", "--grpo-steps", "1", "--held-out", "3"]
+    main(["demo", "--source", str(tmp_path / "source"), "--output", str(tmp_path / "out"), *steps])
+    assert "after GRPO" in capsys.readouterr().out
+    records = [json.loads(line) for line in (tmp_path / "out" / "held_out.jsonl").read_text().splitlines()]
+    assert [record["answer"] for record in records] == [problem.answer for problem in problems(3, held_out=True)]
+    chat = pipeline("text-generation", str(tmp_path / "out"))(records[0]["prompt"], max_new_tokens=3)
+    assert chat[0]["generated_text"][-1]["role"] == "assistant"
+
+
+def test_held_out_problems_share_no_step_with_training():
+    def pairs(held_out):
+        return {frozenset((left, right)) for problem in problems(500, held_out) for left, _, right, _ in problem.steps}
+
+    assert not pairs(True) & pairs(False)
+
+
+@pytest.mark.parametrize(
+    ("reply", "correct"),
+    [("42", True), ("So it is **42**.", True), ("50-8=42.0", True), ("-42", False), ("42 or 43", False), ("", False)],
+)
+def test_answers_count_in_any_format(reply, correct):
+    assert is_correct(reply, 42) == correct

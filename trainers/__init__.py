@@ -1,0 +1,7 @@
+"""TRL's trainers, with the paper's objective and bias balancing."""
+
+from mla_moe.trainers.balancing import BiasBalancingCallback
+from mla_moe.trainers.grpo import GRPOConfig, GRPOTrainer
+from mla_moe.trainers.sft import SFTConfig, SFTTrainer
+
+__all__ = ["BiasBalancingCallback", "GRPOConfig", "GRPOTrainer", "SFTConfig", "SFTTrainer"]

@@ -1,0 +1,84 @@
+"""What our trainers share: the objective's four settings, its added terms, bias balancing, and logging them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+
+from mla_moe.modeling.objective import Objective
+from mla_moe.modeling.sequences import Sequences
+from mla_moe.trainers.balancing import BiasBalancingCallback, backbone_of, trained_routers
+
+
+@dataclass
+class ObjectiveArguments:
+    """Each of these, where it is set, replaces the model config's field of the same name."""
+
+    mtp_loss_weight: float | None = field(default=None, metadata={"help": "Weight of the MTP loss."})
+    balance_loss_weight: float | None = field(default=None, metadata={"help": "Weight of the balance loss."})
+    bias_update_speed: float | None = field(default=None, metadata={"help": "Step of the routing bias."})
+    detach_mtp: bool | None = field(default=None, metadata={"help": "Keep MTP's gradient out of the trunk."})
+
+
+class ObjectiveTrainer(Trainer):
+    """A base to list before one of TRL's trainers."""
+
+    def _set_up_objective(self) -> None:
+        backbone = backbone_of(self.model)
+        for setting in fields(ObjectiveArguments):
+            if (value := getattr(self.args, setting.name, None)) is not None:
+                setattr(backbone.config, setting.name, value)
+        backbone.config.check()
+        if getattr(self.args, "bias_update_speed", None) and not any(trained_routers(backbone)):
+            raise ValueError(
+                "bias_update_speed is set, but no router is being trained, so the saved result would lack the new "
+                'biases. With LoRA, add "gate" to modules_to_save.'
+            )
+        self.balancing = self.pop_callback(BiasBalancingCallback) or BiasBalancingCallback()
+        self.add_callback(self.balancing)
+
+    @contextmanager
+    def _added_terms(self, labels: Tensor, step_targets: Tensor | int | None) -> Iterator[list[Tensor]]:
+        """Yield a list that gets the MTP and balance losses' weighted sum from the training pass inside the block.
+
+        TRL's own losses call the backbone directly, so these terms have to be taken from there.
+        """
+        backbone, head = backbone_of(self.model), self.model.get_output_embeddings()
+        added: list[Tensor] = []
+
+        def ask_for_routing(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return args, kwargs | {"output_routing": torch.is_grad_enabled()}
+
+        def take_terms(_: Any, args: Any, kwargs: dict[str, Any], trunk: Any) -> None:
+            if torch.is_grad_enabled():
+                input_ids = args[0] if args else kwargs["input_ids"]
+                mask, positions = args[1:3] if args else (kwargs.get("attention_mask"), kwargs.get("position_ids"))
+                sequences = Sequences(input_ids, mask, positions)
+                objective = Objective(backbone, head, sequences, sequences.targets(labels, 1), step_targets)
+                loss, terms = objective.added_terms(trunk, backbone.embed_tokens(input_ids))
+                self._record(terms, summed=step_targets is not None)
+                added.append(loss)
+
+        with (
+            backbone.register_forward_pre_hook(ask_for_routing, with_kwargs=True),
+            backbone.register_forward_hook(take_terms, with_kwargs=True),
+        ):
+            yield added
+
+    def _record(self, terms: dict[str, Tensor], summed: bool) -> None:
+        """Queue terms for TRL's log, which shows means. `summed` losses are shares of their step's, not means."""
+        shares = self.current_gradient_accumulation_steps if summed else 1
+        if summed and self.args.average_tokens_across_devices:
+            shares *= self.accelerator.num_processes
+        values = self.accelerator.reduce(torch.stack([term.detach() for term in terms.values()]), "mean").tolist()
+        for name, value in zip(terms, values, strict=True):
+            self._metrics["train"][name].append(value if name.endswith("accuracy") else value * shares)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self.balancing.overload is not None:
+            logs["expert_overload"] = self.balancing.overload
+        super().log(logs, start_time)
