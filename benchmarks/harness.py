@@ -1,0 +1,59 @@
+"""What the benchmarks share: seeded models of the shapes in shapes.json, and a fresh process for each side."""
+
+import json
+import multiprocessing
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, logging
+
+SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
+Result = TypeVar("Result")
+
+
+def in_own_process(function: Callable[..., Result], *args: Any) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _random_model(shape: str, device: str, **fields: Any) -> PreTrainedModel:
+    fields = {"max_position_embeddings": 131072, "num_nextn_predict_layers": 0, **SHAPES[shape], **fields}
+    config = AutoConfig.for_model("deepseek_v3", num_key_value_heads=fields["num_attention_heads"], **fields)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def _write_checkpoint(shape: str, folder: Path) -> None:
+    _random_model(shape, "cpu").save_pretrained(folder)
+
+
+def checkpoint(shape: str, root: Path) -> Path:
+    """One bf16 folder of weights with std 0.02, written by stock transformers, for every side to load."""
+    folder = root / shape
+    if not (folder / "model.safetensors").exists():
+        in_own_process(_write_checkpoint, shape, folder)
+    return folder
+
+
+def load(side: str, source: Path | str, dtype: str, **fields: Any) -> PreTrainedModel:
+    """`source` is a checkpoint folder for the CPU, or a shape to build on the GPU, which saves minutes of disk time."""
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    if side == "mla-moe":
+        import mla_moe  # noqa: F401
+    if isinstance(source, Path):
+        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **fields)
+    return _random_model(source, "cuda", **fields).to(getattr(torch, dtype))
+
+
+def print_row(cells: Sequence[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(cells: Sequence[str]) -> None:
+    print_row(cells)
+    print_row(["---"] * len(cells))
