@@ -12,7 +12,7 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.output_capturing import capture_outputs
 
-from mla_moe.modeling.cache import grow_in_place
+from mla_moe.modeling.cache import open_for
 from mla_moe.modeling.decoder import DecoderLayer, split_routing
 from mla_moe.modeling.kernels.routing import Routing
 from mla_moe.modeling.layers import RMSNorm
@@ -107,18 +107,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
         self, hidden: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None
     ) -> dict[str, Any]:
         tokens = hidden.shape[1]
-        past: int | Tensor = 0
-        keys = tokens
-        if cache is not None:
-            grow_in_place(cache)
-            past, keys = cache.get_seq_length(), cache.get_max_length(0)
-            if isinstance(past, Tensor) and torch.compiler.is_compiling():
-                past = past.clone()  # a static cache advances its own count in place
-            else:
-                past = int(past)
-                if 0 <= keys < past + tokens:
-                    raise ValueError(f"The static cache has room for {keys} tokens, not {past + tokens}.")
-                keys = past + tokens
+        past, keys = open_for(cache, tokens)
         visibility = visibility_of(tokens, past, keys, attention_mask, position_ids)
         if position_ids is None:
             position_ids = (torch.arange(tokens, device=hidden.device) + past)[None]

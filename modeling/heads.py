@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
-from transformers import GenerationMixin, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
@@ -14,6 +14,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling.backbone import MlaMoeModel
+from mla_moe.modeling.generation import MlaMoeGenerationMixin
 from mla_moe.modeling.layers import Linear
 from mla_moe.modeling.objective import Objective
 from mla_moe.modeling.pretrained import MlaMoePreTrainedModel
@@ -31,7 +32,7 @@ class MlaMoeCausalLMOutput(MoeCausalLMOutputWithPast):
     mtp_accuracy: Tensor | None = None
 
 
-class MlaMoeForCausalLM(MlaMoePreTrainedModel, GenerationMixin):
+class MlaMoeForCausalLM(MlaMoeGenerationMixin, MlaMoePreTrainedModel):
     _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: PreTrainedConfig) -> None:
@@ -85,11 +86,6 @@ class MlaMoeForCausalLM(MlaMoePreTrainedModel, GenerationMixin):
             router_logits=trunk.router_logits,
             **terms,
         )
-
-    @staticmethod
-    def create_masks_for_generate(attention_mask: Tensor | None, **_: Any) -> Tensor | None:
-        """Keep the padding mask as it is: for a static cache, `generate()` would expand it to queries by keys."""
-        return attention_mask
 
 
 class MlaMoeForSequenceClassification(GenericForSequenceClassification, MlaMoePreTrainedModel):

@@ -13,18 +13,30 @@ class Linear(nn.Linear):
         return kernels.linear(x, self.weight, self.bias)
 
 
+def is_unhooked(module: nn.Module) -> bool:
+    """transformers' own hooks don't count: they stay installed, and act only when outputs are asked for."""
+    hooks = module._forward_hooks
+    return not (
+        (hooks and any(getattr(hook, "__name__", None) != "output_capturing_hook" for hook in hooks.values()))
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+
+
 def is_bare(layer: nn.Module) -> bool:
     """Whether calling `layer` only multiplies by its weight, so that a coarser op may read the weight instead.
 
-    Adapters and quantisers replace the module, offloading replaces its `forward`, and hooks are hooks.
+    Adapters and quantisers replace the module or its weight, and offloading replaces its `forward`.
     """
     return (
         type(layer) is Linear
         and "forward" not in layer.__dict__
-        and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
-        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
-        and type(layer.weight) is nn.Parameter
-        and layer.bias is None
+        and is_unhooked(layer)
+        and type(layer._parameters.get("weight")) is nn.Parameter
+        and layer._parameters["bias"] is None
     )
 
 

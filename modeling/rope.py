@@ -16,12 +16,12 @@ class RotaryEmbedding(nn.Module):
         rope = config.rope_parameters
         if rope["rope_type"] != "default" and rope["rope_type"] not in ROPE_INIT_FUNCTIONS:
             raise ValueError(f"rope_parameters has an unknown rope_type, {rope['rope_type']!r}.")
-        self._depends_on_length = rope["rope_type"] == "dynamic" or rope.get("long_factor") != rope.get("short_factor")
+        self.depends_on_length = rope["rope_type"] == "dynamic" or rope.get("long_factor") != rope.get("short_factor")
         self._by_device: dict[torch.device, tuple[Tensor, float]] = {}
 
     def forward(self, position_ids: Tensor) -> Tensor:  # [batch, tokens, rope], fp32: the cosines, then the sines
         device = position_ids.device
-        if self._depends_on_length:
+        if self.depends_on_length:
             self._by_device[device] = self._frequencies(device, int(position_ids.max()) + 1)
         elif device not in self._by_device:
             self._by_device[device] = self._frequencies(device, None)

@@ -1,12 +1,15 @@
 import os
 
 import pytest
-import tiny
 import torch
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which transformers does
+# On a GPU, each new shape compiles a kernel.
+examples = 12 if torch.cuda.is_available() else 30
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=examples, database=None)
 settings.load_profile("seeded")
 
 
@@ -23,6 +26,8 @@ def device(request):
 @pytest.fixture
 def folder(tmp_path):
     """A saved tiny model, with its tokenizer."""
+    import tiny
+
     tiny.model().save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     return tmp_path / "model"

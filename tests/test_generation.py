@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from transformers import DynamicCache, StaticCache, TextIteratorStreamer
 
 from mla_moe import use_backend
+from mla_moe.modeling.generation import graph
 from mla_moe.modeling.kernels import cpu
 
 MODES = {
@@ -171,3 +172,45 @@ def test_bad_input_names_its_cause():
         model(tiny.tokens(1, 5), attention_mask=torch.ones(1, 4))
     with pytest.raises(ValueError, match="room for 4"):
         model(tiny.tokens(1, 5), cache=StaticCache(model.config, 4))
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(graph), replay(graph)))
+    return seen
+
+
+@needs_gpu
+def test_steps_are_replayed_and_captured_again_when_the_cache_is_full(replays, monkeypatch):
+    monkeypatch.setattr(graph, "_SPARE_TOKENS", 4)
+    model, options = tiny.model().cuda(), tiny.padded([tiny.tokens(7), tiny.tokens(3)], "left")
+    output = generate(model, **options, max_new_tokens=100)
+    assert (len(replays), len(set(replays))) == (98, 2)
+    assert output.cache.get_seq_length() == 106
+    assert_same(output, uncached(model, **options, max_new_tokens=100))
+
+
+@needs_gpu
+def test_a_large_bf16_batch_replays_what_it_would_launch(replays):
+    model, ids = tiny.model(hidden_size=48, moe_intermediate_size=24).cuda().bfloat16(), tiny.tokens(20, 5)
+    assert_same(generate(model, input_ids=ids), generate(model, input_ids=ids, disable_compile=True))
+    assert len(replays) == (8 if torch.cuda.get_device_capability()[0] in (9, 10) else 0)
+
+
+def test_generation_stops_at_eos_and_leaves_the_cache_there(device):
+    model, ids = tiny.model().to(device), tiny.tokens(1, 6)
+    eos = uncached(model, input_ids=ids).sequences[0, 12].item()
+    output = generate(model, input_ids=ids, eos_token_id=eos)
+    assert_same(output, uncached(model, input_ids=ids, eos_token_id=eos))
+    assert output.cache.get_seq_length() == output.sequences.shape[1] - 1
+
+
+def test_a_hook_runs_at_every_step(device):
+    model, calls = tiny.model().to(device), []
+    model.model.norm.register_forward_hook(lambda *_: calls.append(None))
+    generate(model, input_ids=tiny.tokens(1, 6))
+    assert len(calls) == 10

@@ -1,7 +1,7 @@
 """The coarse ops that the model is written in.
 
-Each op is defined by its torch reference, in this folder. `cpu/` holds a kernel of the same name, which `dispatch`
-prefers wherever it applies.
+Each op is defined by its torch reference, in this folder. `cpu/` and `cuda/` hold kernels of the same names, which
+`dispatch` prefers wherever they apply.
 """
 
 from mla_moe.modeling.kernels.attention import attention, attention_weights, latent_attention

@@ -9,6 +9,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -38,13 +39,23 @@ def _cpu_kernels() -> ModuleType:
     return importlib.import_module("mla_moe.modeling.kernels.cpu")
 
 
-def _kernels_for(x: torch.Tensor) -> ModuleType | None:
+@functools.cache
+def _cuda_kernels(device: int) -> ModuleType | None:
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0) or not find_spec("triton"):
+        return None
+    return importlib.import_module("mla_moe.modeling.kernels.cuda")
+
+
+def kernels_for(x: torch.Tensor) -> ModuleType | None:
     # Autograd and tracers cannot see into a kernel.
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
     if _backend.get() == "torch":
         return None
-    return _cpu_kernels() if x.is_cpu else None
+    if x.is_cpu:
+        return _cpu_kernels()
+    # Triton launches on the current device.
+    return _cuda_kernels(x.get_device()) if x.is_cuda and x.get_device() == torch.cuda.current_device() else None
 
 
 def accelerated(reference: Op) -> Op:
@@ -53,7 +64,7 @@ def accelerated(reference: Op) -> Op:
 
     @functools.wraps(reference)
     def op(*args: Any) -> Any:
-        kernels = _kernels_for(args[0])
+        kernels = kernels_for(args[0])
         if kernels is not None and (result := getattr(kernels, name)(*args)) is not None:
             return result
         return reference(*args)

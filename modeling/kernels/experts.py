@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mla_moe.modeling.kernels.dispatch import accelerated
+from mla_moe.modeling.kernels.dispatch import accelerated, kernels_for
 
 
 @accelerated
@@ -24,10 +24,22 @@ def routed_experts(
     return (outputs * gates[..., None]).sum(1).to(x.dtype)
 
 
+def runs_without_waiting(tokens: int, down: Tensor) -> bool:
+    """Whether the op on a GPU leaves the sizes of the groups there."""
+    kernels = kernels_for(down)
+    return (kernels is not None and tokens <= kernels.experts.MAX_TOKENS) or _has_grouped_product(down)
+
+
+def _has_grouped_product(weights: Tensor) -> bool:
+    aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0
+    if not (weights.is_cuda and weights.dtype == torch.bfloat16 and aligned):
+        return False
+    return torch.cuda.get_device_capability(weights.device)[0] in (9, 10)
+
+
 def _grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Apply `weights[e]` to the rows of `x` from `ends[e - 1]` to `ends[e]`."""
-    aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0
-    if x.is_cuda and x.dtype == weights.dtype == torch.bfloat16 and aligned:
+    if x.dtype == weights.dtype and _has_grouped_product(weights):
         return F.grouped_mm(x, weights.mT, offs=ends)
     groups = x.tensor_split(ends[:-1].tolist())
     return torch.cat([F.linear(group, weight) for group, weight in zip(groups, weights.unbind(), strict=True)])
