@@ -6,14 +6,22 @@ the first new token to the last, and prefill from the call to the first.
 
 import argparse
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
 import torch
-from harness import SHAPES, checkpoint, in_own_process, load, print_header, print_row
+from harness import SHAPES, in_own_process, load, parser, print_header, print_row, source_for
 
 RUNS = 3
+# Two settings of the peer, then ours. "static" is a static cache, with which transformers compiles its step.
+SIDES = {
+    "cpu": [(side, dtype) for side in ("transformers", "mla-moe") for dtype in ("float32", "bfloat16")],
+    "cuda": [("transformers", "eager"), ("transformers", "static"), ("mla-moe", "default")],
+}
+DEFAULTS = {
+    "cpu": {"shapes": ["small", "lite", "untuned"], "contexts": [128, 4096], "new_tokens": 32},
+    "cuda": {"shapes": ["moonlight"], "contexts": [128, 32000], "new_tokens": 256},
+}
 
 
 class Clock:
@@ -29,9 +37,9 @@ class Clock:
         pass
 
 
-def measure(side: str, source: Path | str, dtype: str, args: argparse.Namespace) -> list[tuple[float, float]]:
+def measure(side: str, source: Path | str, mode: str, args: argparse.Namespace) -> list[tuple[float, float]]:
     """Decode and prefill speed at each context."""
-    model = load(side, source, dtype)
+    model = load(side, source, mode)
     speeds = []
     for context in args.contexts:
         prompts = torch.randint(3, model.config.vocab_size, (args.batch, context), generator=torch.manual_seed(0))
@@ -40,6 +48,8 @@ def measure(side: str, source: Path | str, dtype: str, args: argparse.Namespace)
         for _ in range(1 + RUNS):
             clock = Clock()
             options = {"max_new_tokens": args.new_tokens + 1, "do_sample": False, "eos_token_id": None}
+            if mode == "static":
+                options["cache_implementation"] = "static"
             model.generate(prompts, attention_mask=torch.ones_like(prompts), streamer=clock, **options)
             called, first, *_, last = clock.times
             decode.append(args.batch * args.new_tokens / (last - first))
@@ -49,24 +59,22 @@ def measure(side: str, source: Path | str, dtype: str, args: argparse.Namespace)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=["small", "lite", "untuned"], choices=SHAPES)
-    parser.add_argument("--contexts", nargs="+", type=int, default=[128, 4096])
-    parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir(), "mla-moe-benchmarks"))
-    args = parser.parse_args()
+    options = parser(__doc__)
+    options.add_argument("--shapes", nargs="+", choices=SHAPES)
+    options.add_argument("--contexts", nargs="+", type=int)
+    options.add_argument("--batch", type=int, default=1)
+    options.add_argument("--new-tokens", type=int)
+    options.set_defaults(**DEFAULTS[options.parse_args().device])
+    args = options.parse_args()
 
-    sides = [(side, dtype) for side in ("transformers", "mla-moe") for dtype in ("float32", "bfloat16")]
-    names = [f"{side} {dtype}" for side, dtype in sides]
-    print_header(["Work", "Shape", "Context", *names, "Over float32", "Over the best"])
+    sides = SIDES[args.device]
+    print_header(["Work", "Shape", "Context", *map(" ".join, sides), f"Over {sides[0][1]}", "Over the best"])
     for shape in args.shapes:
-        source = checkpoint(shape, args.models)
-        results = [in_own_process(measure, side, source, dtype, args) for side, dtype in sides]
+        results = [in_own_process(measure, side, source_for(shape, args), mode, args) for side, mode in sides]
         for column, work in enumerate(("decode", "prefill")):
             for row, context in enumerate(args.contexts):
-                *stock, _, ours = speeds = [result[row][column] for result in results]
-                ratios = f"{ours / stock[0]:.1f}x", f"{ours / max(stock):.1f}x"
+                speeds = [result[row][column] for result in results]
+                ratios = f"{speeds[-1] / speeds[0]:.1f}x", f"{speeds[-1] / max(speeds[:2]):.1f}x"
                 print_row([work, shape, f"{context:,}", *(f"{speed:,.1f}" for speed in speeds), *ratios])
 
 

@@ -1,7 +1,9 @@
 """What the benchmarks share: seeded models of the shapes in shapes.json, and a fresh process for each side."""
 
+import argparse
 import json
 import multiprocessing
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -39,15 +41,26 @@ def checkpoint(shape: str, root: Path) -> Path:
     return folder
 
 
+def source_for(shape: str, args: argparse.Namespace) -> Path | str:
+    return shape if args.device == "cuda" else checkpoint(shape, args.models)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options.add_argument("--models", type=Path, default=Path(tempfile.gettempdir(), "mla-moe-benchmarks"))
+    return options
+
+
 def load(side: str, source: Path | str, dtype: str, **fields: Any) -> PreTrainedModel:
-    """`source` is a checkpoint folder for the CPU, or a shape to build on the GPU, which saves minutes of disk time."""
+    """`source` is a checkpoint folder for the CPU, or a shape to build on the GPU, in bf16."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     if side == "mla-moe":
         import mla_moe  # noqa: F401
     if isinstance(source, Path):
         return AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **fields)
-    return _random_model(source, "cuda", **fields).to(getattr(torch, dtype))
+    return _random_model(source, "cuda", **fields)
 
 
 def print_row(cells: Sequence[object]) -> None:

@@ -43,13 +43,12 @@ def convert_dense(source: str, folder: Path, experts: int = 8, top_k: int = 2) -
         model = MlaMoeForCausalLM(config).to(dense.dtype)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        for layer, dense_layer in zip(model.model.layers, dense.model.layers, strict=False):
+        for layer, dense_layer in zip(model.model.layers, dense.model.layers, strict=True):
             layer.load_state_dict(_layer_weights(dense_layer, config, layer.is_moe), assign=True)
         model.model.embed_tokens.weight = dense.model.embed_tokens.weight
         model.model.norm.weight = dense.model.norm.weight
         model.lm_head.weight = dense.lm_head.weight
-        mtp = model.model.layers[-1].to_empty(device="cpu").apply(model._init_weights)
-        mtp.shared_head["norm"].weight.copy_(dense.model.norm.weight)
+        model.model.add_mtp_module()
     model.generation_config = dense.generation_config
     model.save_pretrained(folder)
     if has_file(source, "tokenizer_config.json") or has_file(source, "tokenizer.json"):
@@ -108,7 +107,7 @@ def _config(dense: PreTrainedModel, experts: int, top_k: int) -> MlaMoeConfig:
         topk_group=1,
         norm_topk_prob=True,
         routed_scaling_factor=1.0,
-        num_nextn_predict_layers=1,
+        num_nextn_predict_layers=0,
         # New routers need balancing, and a new MTP module's early errors must stay out of the trunk.
         bias_update_speed=0.001,
         detach_mtp=True,

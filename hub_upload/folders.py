@@ -21,26 +21,29 @@ _OLD_MODEL_FILES = (
 )
 
 
+def refuse_full_folder(folder: Path) -> None:
+    if folder.exists() and any(not entry.name.startswith(_STAGING_PREFIX) for entry in folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
+
+
 @contextmanager
 def model_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
     """Yield a place to write. Its files move into `folder` only if the block succeeds.
 
     Overwriting replaces the old model's files, and leaves the folder's other files alone.
     """
+    if not overwrite:
+        refuse_full_folder(folder)
     existed = folder.exists()
-    if existed and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file, not a folder.")
-    if existed and not overwrite and any(not entry.name.startswith(_STAGING_PREFIX) for entry in folder.iterdir()):
-        raise FileExistsError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as staging:
             yield Path(staging)
-            # The config goes first and comes last: without it, nothing opens the folder as a model.
+            # The config goes first and comes last: without it, nothing opens the folder.
             for pattern in _OLD_MODEL_FILES:
                 for old in folder.glob(pattern):
                     old.unlink()
-            for new in sorted(Path(staging).iterdir(), key=lambda path: path.name == "config.json"):
+            for new in sorted(Path(staging).iterdir(), key=lambda path: path.name in _OLD_MODEL_FILES[:2]):
                 new.replace(folder / new.name)
     finally:
         if not existed and not any(folder.iterdir()):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache, DynamicCache
@@ -67,7 +68,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
         learning = self.training and torch.is_grad_enabled()
         if learning and self.gradient_checkpointing:
             cache = None  # recomputation would append each token twice
-        elif cache is None and (self.config.use_cache if use_cache is None else use_cache):
+        elif cache is None and (self.config.use_cache and not learning if use_cache is None else use_cache):
             cache = DynamicCache()
 
         block_inputs = self._block_inputs(hidden, attention_mask, position_ids, cache)
@@ -80,6 +81,8 @@ class MlaMoeModel(MlaMoePreTrainedModel):
                 routings[index] = routing
         if tallying:
             self._tally(routings, Sequences(hidden, attention_mask, None).real)
+        if learning and dist.is_initialized() and not (output_routing and self.config.mtp_loss_weight):
+            hidden = hidden + self._zero_through_mtp()
         return MlaMoeModelOutput(
             last_hidden_state=self.norm(hidden),
             cache=cache,
@@ -102,6 +105,21 @@ class MlaMoeModel(MlaMoePreTrainedModel):
             if routing is not None and self.training and torch.is_grad_enabled():
                 self._tally({index: routing}, sequences.reaches(depth))
             yield hidden, routing
+
+    def add_mtp_module(self) -> None:
+        """Append a new, untrained MTP module."""
+        norm = self.norm.weight
+        with torch.device("meta"):
+            module = MtpLayer(self.config, len(self.layers)).to(norm.dtype)
+        module.to_empty(device=norm.device).apply(self._init_weights).train(self.training)
+        module.shared_head["norm"].load_state_dict({"weight": norm})  # the head expects this scale
+        self.layers.append(module)
+        self.config.num_nextn_predict_layers += 1
+
+    def _zero_through_mtp(self) -> Tensor | int:
+        """DDP waits for a gradient from every parameter, also under a loss that leaves the MTP modules out."""
+        idle = self.layers[self.config.num_hidden_layers :].parameters()
+        return 0 * sum(parameter.flatten()[:1].sum() for parameter in idle if parameter.requires_grad)
 
     def _block_inputs(
         self, hidden: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None

@@ -1,5 +1,6 @@
 """One pre-norm block: attention, then a dense MLP in the first layers and MoE in the rest."""
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -10,6 +11,7 @@ from mla_moe.modeling.kernels.routing import Routing
 from mla_moe.modeling.kernels.visibility import Visibility
 from mla_moe.modeling.layers import MLP, RMSNorm
 from mla_moe.modeling.moe import MoE
+from mla_moe.modeling.recompute import recomputed
 
 # The hidden states; with `output_routing`, a tuple of them and an MoE layer's `Routing` fields. It is flat and
 # returned, not stored, because checkpointing tracks gradients only through such outputs, and runs a layer twice.
@@ -35,9 +37,14 @@ class DecoderLayer(GradientCheckpointingLayer):
         output_attentions: bool = False,
         output_routing: bool = False,
     ) -> LayerOutput:
-        attended, _ = self.self_attn(self.input_layernorm(hidden), rotation, visibility, cache, output_attentions)
-        hidden = hidden + attended
-        normed = self.post_attention_layernorm(hidden)
+        def attend(x: Tensor) -> Tensor:
+            return self.self_attn(self.input_layernorm(x), rotation, visibility, cache, output_attentions)[0]
+
+        lean = self.training and torch.is_grad_enabled() and cache is None and not self.gradient_checkpointing
+        hidden = hidden + (recomputed(attend, hidden) if lean else attend(hidden))
+        norm = self.post_attention_layernorm
+        # A GPU's fused norm saves only its input anyway.
+        normed = recomputed(norm, hidden) if lean and hidden.is_cpu else norm(hidden)
         if not (output_routing and self.is_moe):
             return hidden + self.mlp(normed)
         routings: list[Routing] = []

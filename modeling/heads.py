@@ -1,8 +1,10 @@
 """The task classes: the language model and the two classifiers."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache
@@ -54,16 +56,19 @@ class MlaMoeForCausalLM(MlaMoeGenerationMixin, MlaMoePreTrainedModel):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        mtp_only: bool = False,
         **kwargs: Any,
     ) -> MlaMoeCausalLMOutput:
         """The loss covers every label whatever `logits_to_keep` is: pass 1 to train without building the logits.
 
         Losses are divided by `num_items_in_batch` where it is passed, and otherwise by this batch's count of targets.
+        With `mtp_only`, the training loss is that of the MTP modules alone, on the trunk's own predictions.
         """
         shift_labels, step_targets = kwargs.pop("shift_labels", None), kwargs.pop("num_items_in_batch", None)
         labels, distance = (labels, 1) if shift_labels is None else (shift_labels, 0)
-        kwargs |= {"output_routing": labels is not None and self.training, "return_dict": True}
-        trunk = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
+        kwargs |= {"output_routing": labels is not None and self.training and not mtp_only, "return_dict": True}
+        with torch.no_grad() if mtp_only else nullcontext():
+            trunk = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
         hidden = trunk.last_hidden_state
         logits = self.lm_head(slice_logits_to_keep(hidden, logits_to_keep))
 
@@ -75,7 +80,10 @@ class MlaMoeForCausalLM(MlaMoeGenerationMixin, MlaMoePreTrainedModel):
             whole_logits = logits if isinstance(logits_to_keep, int) and logits_to_keep == 0 else None
             if self.training:
                 embeddings = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-                terms = objective.training_terms(trunk, whole_logits, embeddings)
+                if mtp_only:
+                    terms = objective.drafting_terms(trunk, embeddings)
+                else:
+                    terms = objective.training_terms(trunk, whole_logits, embeddings)
             else:
                 terms = {"loss": objective.next_token(hidden, whole_logits)[0]}
         return MlaMoeCausalLMOutput(

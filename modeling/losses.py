@@ -11,22 +11,24 @@ from mla_moe.modeling.sequences import IGNORED
 
 
 def logits_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed cross-entropy, and the count of targets that had the top logit."""
-    logits, targets = logits.flatten(0, -2), targets.flatten().to(logits.device)
-    loss = F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
-    return loss, (logits.argmax(-1) == targets).sum()
+    """The summed cross-entropy, and the top prediction wherever there is a target."""
+    targets = targets.to(logits.device)
+    loss = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    return loss, logits.argmax(-1).masked_fill_(targets == IGNORED, IGNORED)
 
 
 def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, train_head: bool = True) -> tuple[Tensor, Tensor]:
     """`logits_loss` of the head's output, computed only where there is a target."""
     targets = targets.to(hidden.device)
     labelled = targets != IGNORED
-    hidden, targets = hidden[labelled], targets[labelled]
+    rows, wanted = hidden[labelled], targets[labelled]
     if is_bare(head):
         weight = head.get_parameter("weight")
-        return kernels.linear_cross_entropy(hidden, weight if train_head else weight.detach(), targets)
-    frozen = {} if train_head else {name: parameter.detach() for name, parameter in head.named_parameters()}
-    return logits_loss(torch.func.functional_call(head, frozen, hidden), targets)
+        loss, top = kernels.linear_cross_entropy(rows, weight if train_head else weight.detach(), wanted)
+    else:
+        frozen = {} if train_head else {name: parameter.detach() for name, parameter in head.named_parameters()}
+        loss, top = logits_loss(torch.func.functional_call(head, frozen, rows), wanted)
+    return loss, targets.masked_scatter(labelled, top.to(targets.device))
 
 
 def balance_loss(routing: Routing, counted: Tensor, sequence_numbers: Tensor, targets: Tensor) -> Tensor:

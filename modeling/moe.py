@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling import kernels
+from mla_moe.modeling.adapters import unwrap
+from mla_moe.modeling.kernels.experts import LowRank
 from mla_moe.modeling.kernels.routing import Routing, RoutingRule
 from mla_moe.modeling.layers import MLP
 
@@ -48,7 +50,10 @@ class Experts(nn.Module):
         self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * width, hidden))
         self.down_proj = nn.Parameter(torch.empty(experts, hidden, width))
 
-    def forward(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor, gates: Tensor, changes: dict[str, LowRank] | None = None) -> Tensor:
+        if changes:
+            factors = changes.get("gate_up_proj"), changes.get("down_proj")
+            return kernels.adapted_experts(x, chosen, gates, self.gate_up_proj, self.down_proj, *factors)
         return kernels.routed_experts(x, chosen, gates, self.gate_up_proj, self.down_proj)
 
     def released_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
@@ -83,4 +88,6 @@ class MoE(nn.Module):
         routing = Routing(*self.gate(tokens))
         if routings is not None:
             routings.append(routing)
-        return self.experts(tokens, routing.chosen, routing.gates).view_as(x) + self.shared_experts(x)
+        experts, changes = unwrap(self.experts)
+        routed = experts(tokens, routing.chosen, routing.gates, *([changes] if changes else []))
+        return routed.view_as(x) + self.shared_experts(x)

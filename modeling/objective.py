@@ -27,16 +27,25 @@ class Objective:
         self.backbone, self.head, self.sequences, self.targets = backbone, head, sequences, targets
         count = (targets != IGNORED).sum() if step_targets is None else torch.as_tensor(step_targets)
         self.count = count.to(targets.device).clamp(min=1)
+        self.joint = not backbone.config.detach_mtp
 
     def next_token(self, hidden: Tensor, logits: Tensor | None) -> tuple[Tensor, Tensor]:
         """The cross-entropy and the accuracy, from the logits if the caller has built them all anyway."""
-        sums = head_loss(self.head, hidden, self.targets) if logits is None else logits_loss(logits, self.targets)
-        return self._means(sums, self.targets)
+        scored = head_loss(self.head, hidden, self.targets) if logits is None else logits_loss(logits, self.targets)
+        return self._means(scored, self.targets)
 
     def training_terms(self, trunk: MlaMoeModelOutput, logits: Tensor | None, embeddings: Tensor) -> dict[str, Tensor]:
         cross_entropy, accuracy = self.next_token(trunk.last_hidden_state, logits)
         added, terms = self.added_terms(trunk, embeddings)
         return terms | {"loss": cross_entropy + added, "cross_entropy": cross_entropy, "accuracy": accuracy}
+
+    def drafting_terms(self, trunk: MlaMoeModelOutput, embeddings: Tensor) -> dict[str, Tensor]:
+        """The objective of the MTP modules alone. They learn the trunk's own choices, as a draft must guess those."""
+        with torch.no_grad():
+            self.targets = head_loss(self.head, trunk.last_hidden_state, self.targets)[1].to(self.targets.device)
+        self.joint = False
+        added, terms = self.added_terms(trunk, embeddings)
+        return terms | {"loss": added}
 
     def added_terms(self, trunk: MlaMoeModelOutput, embeddings: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """What the objective adds to the main loss, and the unweighted terms by name."""
@@ -54,17 +63,17 @@ class Objective:
 
     def _mtp(self, hidden: Tensor, embeddings: Tensor, routings: list[tuple[Routing, Tensor]]) -> tuple[Tensor, Tensor]:
         """The mean loss over depths (eq. 24-25) and the first depth's accuracy. Adds each module's routing."""
-        joint = not self.backbone.config.detach_mtp
-        if not joint:
+        if not self.joint:
             hidden, embeddings = hidden.detach(), embeddings.detach()
         depths = []
         for depth, (state, routing) in enumerate(self.backbone.look_ahead(hidden, embeddings, self.sequences), 1):
             targets = self.sequences.targets(self.targets, depth)
-            depths.append(self._means(head_loss(self.head, state, targets, train_head=joint), targets))
+            depths.append(self._means(head_loss(self.head, state, targets, train_head=self.joint), targets))
             if routing is not None:
                 routings.append((routing, self.sequences.reaches(depth)))
         return torch.stack([loss for loss, _ in depths]).mean(), depths[0][1]
 
-    def _means(self, sums: tuple[Tensor, Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
-        loss, correct = (value.to(targets.device) for value in sums)
-        return loss / self.count, correct / (targets != IGNORED).sum().clamp(min=1)
+    def _means(self, scored: tuple[Tensor, Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
+        loss, predictions = (value.to(targets.device) for value in scored)
+        labelled = targets != IGNORED
+        return loss / self.count, ((predictions == targets) & labelled).sum() / labelled.sum().clamp(min=1)

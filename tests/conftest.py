@@ -31,3 +31,11 @@ def folder(tmp_path):
     tiny.model().save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     return tmp_path / "model"
+
+
+@pytest.fixture
+def common(tmp_path):
+    """Arguments for a quiet training run on the CPU."""
+    import runs
+
+    return runs.arguments(tmp_path / "run")

@@ -1,9 +1,10 @@
 import io
 import json
+from pathlib import Path
 
 import pytest
 import tiny
-from transformers import pipeline
+from transformers import AutoModelForCausalLM, pipeline
 
 from mla_moe.cli import main
 from mla_moe.tokenization import encode_chats
@@ -52,3 +53,33 @@ def test_held_out_problems_share_no_step_with_training():
 )
 def test_answers_count_in_any_format(reply, correct):
     assert is_correct(reply, 42) == correct
+
+
+def sft_command(folder, tmp_path, *more):
+    records = [
+        {"messages": [{"role": "user", "content": word}, {"role": "assistant", "content": "ok"}]} for word in "abc"
+    ]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    paths = [str(folder), "--data", str(tmp_path / "data.jsonl"), "--output", str(tmp_path / "out")]
+    return ["sft", *paths, "--max_steps", "2", "--use_cpu", *map(str, more)]
+
+
+@pytest.mark.parametrize("more", [["--config", Path(__file__).parents[1] / "examples" / "sft.yaml"], ["--use_peft"]])
+def test_sft_writes_a_folder_that_opens_and_keeps_it(more, folder, tmp_path):
+    command = sft_command(folder, tmp_path, *more, "--learning_rate", "1e-2")
+    main(command)
+    ids = tiny.tokens(1, 5)
+    change = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits - tiny.model()(ids).logits
+    assert change.abs().max() > 0.01
+    with pytest.raises(SystemExit, match="--overwrite"):
+        main(command)
+    main([*command, "--resume", "--max_steps", "3"])
+    assert (tmp_path / "out" / "checkpoint-3").is_dir()
+
+
+@pytest.mark.parametrize(("content", "cause"), [("", "empty"), ('{"question": "?"}', "columns"), ("{oops", "read")])
+def test_sft_names_the_fault_in_its_data(content, cause, folder, tmp_path):
+    command = sft_command(folder, tmp_path)
+    (tmp_path / "data.jsonl").write_text(content)
+    with pytest.raises(SystemExit, match=cause):
+        main(command)

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock
 
+from mla_moe.modeling.sequences import Sequences
+
 TERMS = ("loss", "cross_entropy", "mtp_loss", "balance_loss")
 
 
@@ -133,3 +135,15 @@ def test_a_batch_with_no_targets_has_zero_loss_and_gradients(length, logits_to_k
     loss.backward()
     assert loss == 0
     assert not any(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_packed_documents_of_5_2_and_7_tokens_have_8_targets_at_depth_one():
+    batch = tiny.packed([tiny.tokens(length) for length in (5, 2, 7)])
+    sequences = Sequences(batch["input_ids"], None, batch["position_ids"])
+    assert (sequences.targets(sequences.targets(batch["input_ids"], 1), 1) != -100).sum() == 8
+
+
+@pytest.mark.parametrize("label", [-1, tiny.VOCABULARY])
+def test_a_label_outside_the_vocabulary_is_an_error(label):
+    with pytest.raises(ValueError, match="Labels must be"):
+        tiny.model()(tiny.tokens(1, 3), labels=torch.full((1, 3), label), logits_to_keep=1)

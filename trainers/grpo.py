@@ -1,7 +1,6 @@
 """GRPO as published (eq. 26-28; per token, as in DeepSeekMath), where TRL defaults to DAPO."""
 
 import copy
-import functools
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,7 @@ from transformers import PreTrainedModel
 from trl.trainer import grpo_trainer
 
 from mla_moe.modeling.sequences import IGNORED
-from mla_moe.trainers.objective import ObjectiveArguments, ObjectiveTrainer
+from mla_moe.trainers.objective import ObjectiveArguments, ObjectiveTrainer, by_name
 
 
 @dataclass
@@ -30,15 +29,13 @@ class GRPOConfig(ObjectiveArguments, trl.GRPOConfig):
 class GRPOTrainer(ObjectiveTrainer, trl.GRPOTrainer):
     """TRL's `GRPOTrainer`, which also keeps the MTP modules learning on the rollouts and balances the experts."""
 
-    @functools.wraps(trl.GRPOTrainer.__init__, assigned=())  # type: ignore[misc]
-    def __init__(
-        self, model: Any, reward_funcs: Any = None, args: trl.GRPOConfig | None = None, *rest: Any, **kwargs: Any
-    ) -> None:
+    def __init__(self, *positional: Any, **named: Any) -> None:
+        arguments = by_name(trl.GRPOTrainer, positional, named)
+        model, arguments["args"] = arguments["model"], arguments.get("args") or GRPOConfig()
         # TRL reloads the reference from the policy's path, which knows nothing of what happened in memory since.
         reference = mock.patch.object(grpo_trainer, "create_model_from_path", lambda *_, **__: _frozen_copy(model))
         with nullcontext() if isinstance(model, str) else reference:
-            super().__init__(model, reward_funcs, args or GRPOConfig(), *rest, **kwargs)
-        self._set_up_objective()
+            super().__init__(**arguments)
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         if not model.training:

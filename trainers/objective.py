@@ -1,5 +1,6 @@
-"""What our trainers share: the objective's four settings, its added terms, bias balancing, and logging them."""
+"""What our trainers share: the objective's settings and added terms, bias balancing, safe steps, and logging."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -7,11 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer
 
 from mla_moe.modeling.objective import Objective
 from mla_moe.modeling.sequences import Sequences
 from mla_moe.trainers.balancing import BiasBalancingCallback, backbone_of, trained_routers
+from mla_moe.trainers.guard import NonFiniteGuard
+from mla_moe.trainers.lora import with_default_targets
+from mla_moe.trainers.precision import MasterWeights
+from mla_moe.trainers.resuming import ResumingTrainer
 
 
 @dataclass
@@ -24,8 +28,36 @@ class ObjectiveArguments:
     detach_mtp: bool | None = field(default=None, metadata={"help": "Keep MTP's gradient out of the trunk."})
 
 
-class ObjectiveTrainer(Trainer):
+def by_name(trainer: type, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    """A call to one of TRL's trainers, with every argument by name."""
+    return dict(inspect.signature(trainer).bind(*positional, **named).arguments)
+
+
+class ObjectiveTrainer(ResumingTrainer):
     """A base to list before one of TRL's trainers."""
+
+    def __init__(self, *, args: Any, peft_config: Any = None, **kwargs: Any) -> None:
+        if args.ddp_find_unused_parameters is None:
+            # Every parameter gets a gradient, but the added terms may lie outside the output that DDP would search.
+            args.ddp_find_unused_parameters = False
+        super().__init__(args=args, peft_config=with_default_targets(peft_config), **kwargs)
+        self.master_weights: MasterWeights | None = None
+        self.guard = NonFiniteGuard()
+        self.add_callback(self.guard)
+        self._set_up_objective()
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        inner = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it for a first run
+        keeps_own_masters = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        if not keeps_own_masters and (self.master_weights is None or self.master_weights.optimizer is not inner):
+            self.master_weights = MasterWeights(inner)
+        return optimizer
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self.guard.losses.append(loss)
+        return loss
 
     def _set_up_objective(self) -> None:
         backbone = backbone_of(self.model)
@@ -81,4 +113,6 @@ class ObjectiveTrainer(Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self.balancing.overload is not None:
             logs["expert_overload"] = self.balancing.overload
+        if "loss" in logs and self.guard.skipped:
+            logs["skipped_steps"] = self.guard.skipped
         super().log(logs, start_time)

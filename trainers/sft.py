@@ -1,15 +1,19 @@
 """Supervised fine-tuning on the whole objective: next token, MTP and balance."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
+import datasets
 import torch
 import trl
+from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 
 from mla_moe.modeling.sequences import IGNORED, Sequences
-from mla_moe.trainers.objective import ObjectiveArguments, ObjectiveTrainer
+from mla_moe.trainers.balancing import backbone_of
+from mla_moe.trainers.objective import ObjectiveArguments, ObjectiveTrainer, by_name
 
 # The model's names for its terms, and the log's.
 _LOGGED = {
@@ -25,14 +29,62 @@ _LOGGED = {
 class SFTConfig(ObjectiveArguments, trl.SFTConfig):
     """TRL's `SFTConfig`, with `mtp_loss_weight`, `balance_loss_weight`, `bias_update_speed` and `detach_mtp`."""
 
+    mtp_only: bool = field(
+        default=False,
+        metadata={"help": "Train only the MTP modules, on the model's own predictions. Adds one if there is none."},
+    )
+
+
+def _has_target(example: dict[str, Any]) -> bool:
+    return any(label != IGNORED for label in example.get("labels", example["input_ids"])[1:])
+
+
+@contextmanager
+def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(True)
+
 
 class SFTTrainer(ObjectiveTrainer, trl.SFTTrainer):
     """TRL's `SFTTrainer`, which also trains the MTP modules and balances the experts."""
 
-    @functools.wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._set_up_objective()
+    def __init__(self, *positional: Any, **named: Any) -> None:
+        arguments = by_name(trl.SFTTrainer, positional, named)
+        args = arguments["args"] = arguments.get("args") or SFTConfig()
+        self.mtp_only = getattr(args, "mtp_only", False)
+        super().__init__(**arguments)
+        if self.mtp_only:
+            backbone = backbone_of(self.model)
+            if is_peft_model(self.model) or self._has_own_loss() or not backbone.config.mtp_loss_weight:
+                raise ValueError(
+                    "mtp_only trains the MTP modules whole: it takes no adapter, other loss or zero weight."
+                )
+            if not backbone.config.num_nextn_predict_layers:
+                backbone.add_mtp_module()
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_dataset(dataset, processing_class, args, *rest, **kwargs)
+        if isinstance(prepared, datasets.Dataset) and not any(map(_has_target, prepared)):
+            raise ValueError(f"The data set has no targets left after truncation to max_length={args.max_length}.")
+        return prepared
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        backbone = backbone_of(self.model)
+        mtp = set(backbone.layers[backbone.config.num_hidden_layers :].parameters())
+        trunk = [parameter for parameter in self.model.parameters() if parameter.requires_grad and parameter not in mtp]
+        with _frozen(trunk if self.mtp_only else []):
+            return super().train(*args, **kwargs)
+
+    def _has_own_loss(self) -> bool:
+        """Whether the user chose another main loss than cross-entropy, which TRL then computes."""
+        return bool(
+            self.args.loss_type != "nll" or self.compute_loss_func or self.label_smoother or self.aux_loss_enabled
+        )
 
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Any:
         """Count as the objective does: a label after padding, or at a document's start, is no target."""
@@ -65,11 +117,12 @@ class SFTTrainer(ObjectiveTrainer, trl.SFTTrainer):
         # Each rank's loss is its share of the step's, but their gradients get averaged.
         shared = num_items_in_batch is not None and self.args.average_tokens_across_devices
         ranks = self.accelerator.num_processes if shared else 1
-        if self.args.loss_type != "nll" or self.compute_loss_func or self.label_smoother or self.aux_loss_enabled:
+        if self._has_own_loss():
             with self._added_terms(inputs["labels"], num_items_in_batch) as added:
                 return super().compute_loss(model, inputs, False, num_items_in_batch) + sum(added) * ranks
 
-        outputs = model(**inputs, use_cache=False, logits_to_keep=1, num_items_in_batch=num_items_in_batch)
+        options = {"use_cache": False, "logits_to_keep": 1, "mtp_only": self.mtp_only}
+        outputs = model(**inputs, **options, num_items_in_batch=num_items_in_batch)
         terms = {logged: outputs[name] for name, logged in _LOGGED.items() if name in outputs}
         self._record(terms, summed=num_items_in_batch is not None)
         self._total_train_tokens += self.accelerator.reduce(inputs["attention_mask"].sum(), "sum").item()

@@ -8,10 +8,11 @@ from mla_moe.modeling.kernels.attention import attention, attention_weights, lat
 from mla_moe.modeling.kernels.cross_entropy import linear_cross_entropy
 from mla_moe.modeling.kernels.dense import linear, rms_norm, rotate, swiglu
 from mla_moe.modeling.kernels.dispatch import use_backend
-from mla_moe.modeling.kernels.experts import routed_experts
+from mla_moe.modeling.kernels.experts import adapted_experts, routed_experts
 from mla_moe.modeling.kernels.routing import route
 
 __all__ = [
+    "adapted_experts",
     "attention",
     "attention_weights",
     "latent_attention",

@@ -1,17 +1,52 @@
 """Cross-entropy straight from hidden states, a chunk of tokens at a time, so that the logits never exist whole."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS = 2**24
-_MIN_CHUNK_TOKENS = 256
+from mla_moe.modeling.kernels.products import compute_dtype, product, zeros_like
+
+# Tokens in a chunk, and words in each of its tiles. A CPU's tiles stay in its cache; a GPU wants few, large launches.
+_CPU_TILE, _GPU_TILE = (512, 2048), (1024, 2**20)
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss of `hidden @ weight.T` on `targets`, and the count of targets that had the top logit."""
+    """The summed loss of `hidden @ weight.T` on `targets`, and each token's top prediction."""
+    if len(targets) and not 0 <= targets.min() <= targets.max() < len(weight):
+        raise ValueError(f"Labels must be -100 or from 0 to {len(weight) - 1}, not {targets.min()} to {targets.max()}.")
     return _LinearCrossEntropy.apply(hidden, weight, targets, torch.is_grad_enabled())
+
+
+class _Chunk:
+    """Some tokens' softmax, held as one softmax per tile of the vocabulary, and each tile's share of the whole."""
+
+    def __init__(self, hidden: Tensor, tiles: Sequence[Tensor], targets: Tensor) -> None:
+        self.words = len(tiles[0])
+        self.target_tiles, self.target_places = targets[:, None] // self.words, targets[:, None] % self.words
+        self.softmaxes, statistics = [], []
+        for tile in tiles:
+            logits = product(hidden, tile)
+            peak, top = logits.max(1, keepdim=True)
+            self.softmaxes.append(logits.softmax(1, dtype=torch.float32))
+            # The top word's probability is never small, so it gives the normaliser safely.
+            log_total = peak - self.softmaxes[-1].gather(1, top).log()
+            statistics.append((peak, top, log_total, logits.gather(1, self._places_in(logits))))
+        peaks, tops, log_totals, candidates = (torch.cat(column, 1) for column in zip(*statistics, strict=True))
+        best = peaks.argmax(1, keepdim=True)
+        self.predictions = (best * self.words + tops.gather(1, best))[:, 0]
+        self.losses = log_totals.logsumexp(1, keepdim=True) - candidates.gather(1, self.target_tiles)
+        self.shares = log_totals.softmax(1)
+
+    def _places_in(self, tile: Tensor) -> Tensor:
+        return self.target_places.clamp(max=tile.shape[1] - 1)  # the last tile may be short
+
+    def logits_grads(self, dtype: torch.dtype) -> Iterator[Tensor]:
+        for index, softmax in enumerate(self.softmaxes):
+            probabilities = softmax if len(self.softmaxes) == 1 else softmax.mul_(self.shares[:, index, None])
+            is_target = (self.target_tiles == index).float()
+            yield probabilities.scatter_add_(1, self._places_in(softmax), -is_target).to(dtype)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -19,32 +54,29 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, with_grad: bool) -> tuple[Tensor, Tensor]:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         hidden_grad = torch.empty_like(hidden) if with_grad and ctx.needs_input_grad[0] else None
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if with_grad and ctx.needs_input_grad[1] else None
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        loss, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
-        step = max(_MIN_CHUNK_TOKENS, _CHUNK_LOGITS // len(weight))
-        for start in range(0, len(hidden), step):
-            rows = slice(start, start + step)
-            target = targets[rows, None]
-            log_probs = (hidden[rows] @ weight.T).log_softmax(-1, dtype=torch.float32)
-            target_log_probs = log_probs.gather(1, target)
-            loss -= target_log_probs.sum()
-            correct += (target_log_probs == log_probs.amax(1, keepdim=True)).sum()
+        weight_grad = zeros_like(weight, torch.float32) if with_grad and ctx.needs_input_grad[1] else None
+        dtype = compute_dtype(weight)
+        tokens, words = _CPU_TILE if hidden.is_cpu else _GPU_TILE
+        hidden, tiles = hidden.to(dtype), weight.to(dtype).split(words)
+        loss, predictions = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(targets)
+        for start in range(0, len(hidden), tokens):
+            rows = slice(start, start + tokens)
+            chunk = _Chunk(hidden[rows], tiles, targets[rows])
+            loss, predictions[rows] = loss + chunk.losses.sum(), chunk.predictions
             if hidden_grad is None and weight_grad is None:
                 continue
-            logits_grad = log_probs.exp_().scatter_(1, target, target_log_probs.expm1()).to(dtype)
+            rows_grad = torch.zeros_like(hidden[rows], dtype=torch.float32)
+            for index, (tile, logits_grad) in enumerate(zip(tiles, chunk.logits_grads(dtype), strict=True)):
+                if hidden_grad is not None:
+                    rows_grad += product(logits_grad, tile.T)
+                if weight_grad is not None:
+                    weight_grad[index * words : (index + 1) * words] += product(logits_grad.T, hidden[rows].T)
             if hidden_grad is not None:
-                hidden_grad[rows] = logits_grad @ weight
-            if weight_grad is not None and dtype == torch.float32:
-                weight_grad.addmm_(logits_grad.T, hidden[rows])
-            elif weight_grad is not None:
-                weight_grad += logits_grad.T @ hidden[rows]
+                hidden_grad[rows] = rows_grad
         ctx.save_for_backward(hidden_grad, weight_grad)
-        ctx.mark_non_differentiable(correct)
-        return loss, correct
+        ctx.mark_non_differentiable(predictions)
+        return loss, predictions
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:

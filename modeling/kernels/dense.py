@@ -5,11 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mla_moe.modeling.kernels.dispatch import accelerated
+from mla_moe.modeling.kernels.products import product
 
 
 @accelerated
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
+    if bias is None:
+        return product(x, weight)
+    return (out := product(x, weight)) + bias.to(out.dtype)
 
 
 @accelerated

@@ -1,10 +1,27 @@
-"""The routed experts' sum (eq. 12). Tokens are sorted by expert, so each expert runs once and none is dropped."""
+"""The routed experts' sum (eq. 12), with no token dropped, and with LoRA factors that are never multiplied out.
+
+Backward needs only the input and SwiGLU's inputs: it gathers and activates again, as the paper does (§3.3.3). The gate
+scales the narrow activation and not the wide output, so no expert's output is saved either.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from mla_moe.modeling.kernels.dispatch import accelerated, kernels_for
+from mla_moe.modeling.kernels.groups import AllExperts, Group, group_choices, has_grouped_product
+from mla_moe.modeling.kernels.products import compute_dtype, zeros_like
+
+
+class LowRank(NamedTuple):
+    """`b @ a`, to be added to each expert's matrix."""
+
+    a: Tensor  # [experts, rank, inputs]
+    b: Tensor  # [experts, outputs, rank]
 
 
 @accelerated
@@ -15,31 +32,111 @@ def routed_experts(
     gate_up: Tensor,  # [experts, 2 * width, hidden]
     down: Tensor,  # [experts, hidden, width]
 ) -> Tensor:
-    experts, order = chosen.flatten().sort()
-    ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
-    rows = order // chosen.shape[1]
-    gate, up = _grouped_linear(x[rows], gate_up, ends).chunk(2, -1)
-    outputs = _grouped_linear(F.silu(gate) * up, down, ends)
-    outputs = outputs[order.argsort()].view(*chosen.shape, x.shape[-1])
-    return (outputs * gates[..., None]).sum(1).to(x.dtype)
+    return adapted_experts(x, chosen, gates, gate_up, down, None, None)
+
+
+def adapted_experts(
+    x: Tensor,
+    chosen: Tensor,
+    gates: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_change: LowRank | None,
+    down_change: LowRank | None,
+) -> Tensor:
+    dtype = compute_dtype(x)
+    stacks = gate_up, *(gate_up_change or (None, None)), down, *(down_change or (None, None))
+    with torch.autocast(x.device.type, enabled=False):
+        groups = group_choices(chosen, down, dtype)
+        return _Experts.apply(groups, torch.is_grad_enabled(), x.to(dtype), gates, *stacks).to(x.dtype)
 
 
 def runs_without_waiting(tokens: int, down: Tensor) -> bool:
-    """Whether the op on a GPU leaves the sizes of the groups there."""
+    """Whether `routed_experts` on a GPU leaves the sizes of the groups there."""
     kernels = kernels_for(down)
-    return (kernels is not None and tokens <= kernels.experts.MAX_TOKENS) or _has_grouped_product(down)
+    return (kernels is not None and tokens <= kernels.experts.MAX_TOKENS) or has_grouped_product(down, down.dtype)
 
 
-def _has_grouped_product(weights: Tensor) -> bool:
-    aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0
-    if not (weights.is_cuda and weights.dtype == torch.bfloat16 and aligned):
-        return False
-    return torch.cuda.get_device_capability(weights.device)[0] in (9, 10)
+class _Projection:
+    """A stack of matrices with its optional LoRA factors, and the gradients of those that need one."""
+
+    def __init__(self, stacks: Sequence[Any], grads: Sequence[Tensor | None] = ()) -> None:
+        self.weight, self.a, self.b = stacks
+        self.grads = list(grads)
+
+    def forward(self, group: Group, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output, and the narrow rows between the factors."""
+        out = group.times(rows, self.weight)
+        if self.a is None:
+            return out, None
+        narrow = group.times(rows, self.a)
+        return out.add_(group.times(narrow, self.b)), narrow
+
+    def input_grad(self, group: Group, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The gradients of the input and of the narrow rows."""
+        transposed = [None if stack is None else stack.mT for stack in (self.weight, self.b, self.a)]
+        return _Projection(transposed).forward(group, grad)
+
+    def write_grads(self, group: Group, rows: Tensor, narrow: Any, grad: Tensor, narrow_grad: Any) -> None:
+        for index, operands in enumerate([(grad, rows), (narrow_grad, rows), (grad, narrow)]):
+            if (stack := self.grads[index]) is not None:
+                self.grads[index] = group.write_outer(*operands, stack)
 
 
-def _grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Apply `weights[e]` to the rows of `x` from `ends[e - 1]` to `ends[e]`."""
-    if x.dtype == weights.dtype and _has_grouped_product(weights):
-        return F.grouped_mm(x, weights.mT, offs=ends)
-    groups = x.tensor_split(ends[:-1].tolist())
-    return torch.cat([F.linear(group, weight) for group, weight in zip(groups, weights.unbind(), strict=True)])
+def _zeros(groups: list[Group], like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where the groups' results go. A single group for all experts brings its own tensor."""
+    whole = any(isinstance(group, AllExperts) for group in groups)
+    return like.new_empty(0) if whole else zeros_like(like, dtype)
+
+
+def _joined(parts: tuple[Any, ...]) -> Tensor | None:
+    """One allocation: hundreds of long-lived ones, of every size, would fragment the heap."""
+    return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(parts)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, groups: list[Group], with_grad: bool, x: Tensor, gates: Tensor, *stacks: Tensor | None
+    ) -> Tensor:
+        first, second = _Projection(stacks[:3]), _Projection(stacks[3:])
+        total, flat_gates, saved = _zeros(groups, x, torch.promote_types(x.dtype, torch.float32)), gates.flatten(), []
+        for group in groups:
+            both, first_narrow = first.forward(group, x.index_select(0, group.tokens))
+            gate, up = both.chunk(2, 1)
+            activation = F.silu(gate).mul_(up).mul_(group.gates(flat_gates).to(x.dtype))
+            out, second_narrow = second.forward(group, activation)
+            total = group.add_by_token(out, total)
+            saved += [(both, first_narrow, second_narrow)] if with_grad else []
+        ctx.groups = groups
+        ctx.save_for_backward(x, gates, *stacks, *map(_joined, zip(*saved, strict=True)))
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, gates, *rest = ctx.saved_tensors
+        groups, stacks, saved, total_grad = ctx.groups, rest[:6], rest[6:], output_grads[0].to(x.dtype)
+        wanted = zip(stacks, ctx.needs_input_grad[4:], strict=True)
+        grads = [_zeros(groups, stack, stack.dtype) if needed else None for stack, needed in wanted]
+        first, second = _Projection(stacks[:3], grads[:3]), _Projection(stacks[3:], grads[3:])
+        x_grad, flat_gates = _zeros(groups, x, output_grads[0].dtype), gates.flatten()
+        gates_grad = torch.empty_like(flat_gates)
+        sizes = [len(group.tokens) for group in groups]
+        saved = [[None] * len(groups) if joined is None else joined.split(sizes) for joined in saved]
+        for group, both, first_narrow, second_narrow in zip(groups, *saved, strict=True):
+            out_grad, weights = total_grad.index_select(0, group.tokens), group.gates(flat_gates).to(x.dtype)
+            gate, up = both.chunk(2, 1)
+            gated = F.silu(gate)
+            activation = gated * up
+            activation_grad, narrow_grad = second.input_grad(group, out_grad)
+            gates_grad[group.choices] = (activation_grad * activation).sum(1, dtype=gates.dtype)[: len(group.choices)]
+            second.write_grads(group, activation.mul_(weights), second_narrow, out_grad, narrow_grad)
+            activation_grad *= weights
+            both_grad = torch.cat(
+                [torch.ops.aten.silu_backward(activation_grad * up, gate), gated.mul_(activation_grad)], 1
+            )
+            rows_grad, narrow_grad = first.input_grad(group, both_grad)
+            first.write_grads(group, x.index_select(0, group.tokens), first_narrow, both_grad, narrow_grad)
+            x_grad = group.add_by_token(rows_grad, x_grad)
+        return None, None, x_grad, gates_grad.view_as(gates), *first.grads, *second.grads

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from mla_moe.modeling.kernels.cpu.elements import F32, matrix_at, narrow, read, widen, write
 from mla_moe.modeling.kernels.cpu.products import project
-from mla_moe.modeling.kernels.cpu.runtime import STORAGE, TORCH_HAS_FAST_BF16, helper, kernel, launch, readable
+from mla_moe.modeling.kernels.cpu.runtime import STORAGE, helper, kernel, launch, readable
+from mla_moe.modeling.kernels.products import CPU_HAS_BF16
 
 # Up to these counts of tokens per weight, the kernels' products beat torch's.
-TOKEN_LIMITS = {torch.float32: 64, torch.bfloat16: 12 if TORCH_HAS_FAST_BF16 else math.inf}
+TOKEN_LIMITS = {torch.float32: 64, torch.bfloat16: 12 if CPU_HAS_BF16 else 256}
 
 
 @kernel

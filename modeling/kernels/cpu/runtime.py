@@ -22,10 +22,6 @@ logger = logging.getLogger(__name__)
 # A value of the type that a kernel reads each dtype as. NumPy has no bf16, so that is read as its bits.
 STORAGE = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0)}
 
-_capabilities = torch.cpu.get_capabilities()
-# Without these instructions, torch multiplies bf16 matrices many times slower than fp32 ones.
-TORCH_HAS_FAST_BF16 = any(_capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-
 # Infinities and NaNs keep their meaning.
 _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 _NO_AUTOMATIC_LOOPS = dict.fromkeys(

@@ -21,7 +21,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, epilog=f"example: mla-moe {name} {example}")
+        epilog = f"example: mla-moe {name} {example}"
+        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
 
     demo = command("demo", "Convert a small real model, train it with SFT and GRPO, and generate.", "--output my-model")
     demo.add_argument("--output", type=Path, default=Path("demo-model"), help="folder to write (%(default)s)")
@@ -36,7 +37,19 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--experts", type=_positive, default=8, help="routed experts per layer (%(default)s)")
     convert.add_argument("--top-k", type=_positive, default=2, help="routed experts per token (%(default)s)")
 
-    for writer in (demo, convert):
+    sft = command("sft", "Fine-tune a model.", "demo-model --data chats.jsonl --output tuned --max_steps 20")
+    sft.description = (
+        "Fine-tune a model. Every field of SFTConfig is a flag too (--learning_rate 1e-5), or comes from "
+        "--config FILE.yaml. So are --dtype, --use_peft, --lora_r, --lora_alpha, --lora_target_modules and "
+        "--lora_modules_to_save."
+    )
+    sft.add_argument("model", help="folder or hub id")
+    sft.add_argument("--data", type=Path, required=True, help="records in one of TRL's forms")
+    sft.add_argument("--output", type=Path, required=True, help="folder to write")
+    sft.add_argument("--resume", action="store_true", help="continue from the folder's last whole checkpoint")
+    sft.set_defaults(settings=[])
+
+    for writer in (demo, convert, sft):
         writer.add_argument("--overwrite", action="store_true", help="replace the model that the folder holds")
 
     chat = command("chat", "Talk to a model. Ctrl-D ends the chat.", "demo-model")
@@ -48,13 +61,19 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    options = vars(_parser().parse_args(argv))
+    parser = _parser()
+    known, unknown = parser.parse_known_args(argv)
+    options = vars(known)
+    if "settings" in options:
+        options["settings"] = unknown  # the trainer's fields, which take seconds to import
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     command = importlib.import_module(f"{__name__}.{options.pop('command')}")
     # A plain `kill` then unwinds as Ctrl-C does, so that unfinished output is removed.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         command.run(**options)
-    except (OSError, ValueError, NotImplementedError) as error:
+    except (OSError, ValueError, NotImplementedError, FloatingPointError) as error:
         sys.exit(f"mla-moe: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,0 +1,135 @@
+"""Speed and peak memory of `trainer.train()`, against TRL's `SFTTrainer` on the stock model. Prints a Markdown table.
+
+Both sides get the same dtype and arguments, with AdamW and no activation checkpointing, each in its own process. The
+time is the median step after the warm-up. Memory is the process's peak on a CPU. On a GPU it is the peak of the forward
+and backward passes, above what lies there between steps: the activations and the gradients.
+"""
+
+import argparse
+import resource
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+import torch
+from harness import in_own_process, load, parser, print_header, print_row, source_for
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+
+
+class Work(NamedTuple):
+    shape: str
+    rows: int
+    length: int
+    dtype: str
+    lora: bool = False
+    mtp: bool = False  # on our side alone: TRL cannot train it
+
+
+WORKS = {
+    "cpu": {
+        "sft": Work("small", 4, 512, "float32"),
+        "sft-long": Work("small", 1, 4096, "float32"),
+        "lora": Work("small", 4, 512, "float32", lora=True),
+        "lora-lite": Work("lite", 1, 512, "bfloat16", lora=True),
+        "sft-mtp": Work("small", 4, 512, "float32", mtp=True),
+        "sft-untuned": Work("untuned", 3, 300, "float32"),
+    },
+    "cuda": {
+        "lora": Work("moonlight", 1, 4096, "bfloat16", lora=True),
+        "sft": Work("lite", 1, 4096, "bfloat16"),
+    },
+}
+WARM_UP_AND_TIMED = {"cpu": (1, 3), "cuda": (3, 7)}
+
+
+class Meter(TrainerCallback):
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.ends: list[float] = []
+        self.resting = self.activations = 0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            self.resting = torch.cuda.memory_allocated()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self.on_gpu:
+            self.activations = torch.cuda.max_memory_allocated() - self.resting
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+
+def measure(side: str, source: Path | str, work: Work, device: str) -> tuple[float, float]:
+    """Tokens per second, and GiB."""
+    model = load(side, source, work.dtype)
+    if side == "mla-moe":
+        from mla_moe.trainers import SFTConfig, SFTTrainer
+
+        if work.mtp:
+            model.model.add_mtp_module()
+    else:
+        from trl import SFTConfig, SFTTrainer
+    from peft import LoraConfig
+
+    warm_up, timed = WARM_UP_AND_TIMED[device]
+    shape = (warm_up + timed) * work.rows, work.length
+    ids = torch.randint(3, model.config.vocab_size, shape, generator=torch.manual_seed(0))
+    datasets.disable_progress_bars()
+    vocabulary = Tokenizer(models.BPE({"<s>": 0, "</s>": 1, "<pad>": 2}, []))
+    meter = Meter(device == "cuda")
+    with tempfile.TemporaryDirectory() as scratch:
+        args = SFTConfig(
+            scratch,
+            per_device_train_batch_size=work.rows,
+            max_length=work.length,
+            num_train_epochs=1,
+            use_cpu=device == "cpu",
+            bf16=work.dtype == "bfloat16",
+            activation_checkpointing=False,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        trainer = SFTTrainer(
+            model,
+            args,
+            train_dataset=datasets.Dataset.from_dict({"input_ids": ids.tolist()}),
+            processing_class=PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="</s>", pad_token="<pad>"),
+            peft_config=LoraConfig(r=16, target_modules="all-linear") if work.lora else None,
+            callbacks=[meter],
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    step = statistics.median(end - start for start, end in pairwise(meter.ends[warm_up - 1 :]))
+    peak = meter.activations if meter.on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return work.rows * work.length / step, peak / 2**30
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--works", nargs="+", choices=WORKS["cpu"])
+    args: argparse.Namespace = options.parse_args()
+    print_header(["Work", "Shape", "Batch", "TRL tokens/s", "Ours", "Faster", "TRL GiB", "Ours", "Smaller"])
+    peers = {}
+    for name in args.works or WORKS[args.device]:
+        work = WORKS[args.device][name]
+        source, plain = source_for(work.shape, args), work._replace(mtp=False)
+        if plain not in peers:
+            peers[plain] = in_own_process(measure, "transformers", source, plain, args.device)
+        peer_speed, peer_memory = peers[plain]
+        speed, memory = in_own_process(measure, "mla-moe", source, work, args.device)
+        speeds = f"{peer_speed:,.0f}", f"{speed:,.0f}", f"{speed / peer_speed:.1f}x"
+        memories = f"{peer_memory:.1f}", f"{memory:.1f}", f"{peer_memory / memory:.1f}x"
+        print_row([name, f"{work.shape}, {work.dtype}", f"{work.rows} x {work.length:,}", *speeds, *memories])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""A batch's choices of expert, sorted by expert, and the products on them.
+
+A GPU with grouped products takes all experts as one group. Elsewhere each expert is a group of its own, whose rows then
+stay in the cache from the gather to the combine.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mla_moe.modeling.kernels.products import product
+
+
+class OneExpert:
+    """Its rows are padded, with a gate of zero, to one of eight counts per doubling: oneDNN compiles for each shape."""
+
+    def __init__(self, expert: int, choices: Tensor, top_k: int) -> None:
+        self.expert, self.choices = expert, choices
+        self.padding = -len(choices) % 2 ** max(0, len(choices).bit_length() - 4)
+        self.tokens = torch.cat([choices, choices[: self.padding]]) // top_k
+
+    def gates(self, flat_gates: Tensor) -> Tensor:
+        return F.pad(flat_gates.index_select(0, self.choices), (0, self.padding))[:, None]
+
+    def times(self, rows: Tensor, stack: Tensor) -> Tensor:
+        """Each row times the transpose of its expert's matrix."""
+        return product(rows, stack[self.expert].to(rows.dtype))
+
+    def write_outer(self, left: Tensor, right: Tensor, stack: Tensor) -> Tensor:
+        """Set each expert's matrix to `left.T @ right` over its rows."""
+        stack[self.expert] = product(left.T, right.T)
+        return stack
+
+    def add_by_token(self, rows: Tensor, total: Tensor) -> Tensor:
+        return total.index_add_(0, self.tokens, rows.to(total.dtype))
+
+
+class AllExperts:
+    """The same, for the only group that there is: so its results replace what they are given."""
+
+    def __init__(self, ends: Tensor, choices: Tensor, top_k: int) -> None:
+        self.ends, self.choices, self.tokens = ends, choices, choices // top_k
+        places = torch.arange(len(choices), device=choices.device)
+        self.rows_of_tokens = torch.empty_like(choices).scatter_(0, choices, places).view(-1, top_k)
+
+    def gates(self, flat_gates: Tensor) -> Tensor:
+        return flat_gates.index_select(0, self.choices)[:, None]
+
+    def times(self, rows: Tensor, stack: Tensor) -> Tensor:
+        return F.grouped_mm(rows, stack.to(rows.dtype).mT, offs=self.ends)
+
+    def write_outer(self, left: Tensor, right: Tensor, stack: Tensor) -> Tensor:
+        return F.grouped_mm(left.T, right, offs=self.ends)
+
+    def add_by_token(self, rows: Tensor, total: Tensor) -> Tensor:
+        return F.embedding_bag(self.rows_of_tokens, rows, mode="sum")  # a gather and a sum, without atomics
+
+
+Group = OneExpert | AllExperts
+
+
+def has_grouped_product(stack: Tensor, dtype: torch.dtype) -> bool:
+    aligned = stack.shape[1] % 8 == 0 and stack.shape[2] % 8 == 0
+    if not (stack.is_cuda and dtype == torch.bfloat16 and aligned):
+        return False
+    return torch.cuda.get_device_capability(stack.device)[0] in (9, 10)
+
+
+def group_choices(chosen: Tensor, stack: Tensor, dtype: torch.dtype) -> list[Group]:
+    experts, choices = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(len(stack), device=chosen.device), right=True, out_int32=True)
+    if has_grouped_product(stack, dtype):
+        return [AllExperts(ends, choices, chosen.shape[1])]
+    by_expert = enumerate(choices.tensor_split(ends[:-1].tolist()))
+    return [OneExpert(expert, own, chosen.shape[1]) for expert, own in by_expert if len(own)]

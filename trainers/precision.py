@@ -1,0 +1,62 @@
+"""Optimizer steps in fp32 for weights that are held in 16 bits, where most small updates would round to nothing.
+
+Between steps, a weight is its 16-bit value plus an fp32 remainder that lives in the optimizer's state, and so in its
+checkpoints. The optimizer only ever sees their sum, so its moments are fp32 too.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_REMAINDER = "rounding_remainder"
+
+
+class MasterWeights:
+    """Hooks that work on any optimizer. They swap its parameters, since changing a dtype would detach DDP from it."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.originals: dict[Tensor, Tensor] = {}
+        optimizer.register_step_pre_hook(lambda *_: self._swap_in(self._master))
+        optimizer.register_step_post_hook(self._after_step)
+        # Loading casts the state to each parameter's dtype.
+        optimizer.register_load_state_dict_pre_hook(lambda *_: self._swap_in(self._placeholder))
+        optimizer.register_load_state_dict_post_hook(lambda _: self._swap_out())
+
+    @staticmethod
+    def _placeholder(parameter: Tensor) -> Tensor:
+        return parameter.new_empty(0, dtype=torch.float32)
+
+    def _master(self, parameter: Tensor) -> Tensor:
+        if parameter.grad is None:
+            return parameter
+        remainder = self.optimizer.state[parameter].pop(_REMAINDER, None)
+        master = parameter.detach().float() if remainder is None else remainder.add_(parameter.detach())
+        master.grad, parameter.grad = parameter.grad.float(), None
+        return master
+
+    def _after_step(self, *_: Any) -> None:
+        for master, parameter in self.originals.items():
+            master.grad = None
+            self.optimizer.state[master][_REMAINDER] = master.sub_(parameter.detach().copy_(master))
+        self._swap_out()
+
+    def _swap_in(self, stand_in: Callable[[Tensor], Tensor]) -> None:
+        parameters = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
+        swaps = {each: stand_in(each) for each in parameters if each.dtype in (torch.bfloat16, torch.float16)}
+        self.originals = {new: old for old, new in swaps.items() if new is not old}
+        self._replace(swaps)
+
+    def _swap_out(self) -> None:
+        self._replace(self.originals)
+        self.originals = {}
+
+    def _replace(self, swaps: dict[Tensor, Tensor]) -> None:
+        for group in self.optimizer.param_groups:
+            group["params"] = [swaps.get(parameter, parameter) for parameter in group["params"]]
+        for old, new in swaps.items():
+            if old in self.optimizer.state:
+                self.optimizer.state[new] = self.optimizer.state.pop(old)
