@@ -6,6 +6,7 @@ the first new token to the last, and prefill from the call to the first.
 
 import argparse
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -55,6 +56,7 @@ def measure(side: str, source: Path | str, mode: str, args: argparse.Namespace) 
             decode.append(args.batch * args.new_tokens / (last - first))
             prefill.append(prompts.numel() / (first - called))
         speeds.append((statistics.median(decode[1:]), statistics.median(prefill[1:])))
+        print(f"{side} {mode}, context {context}: {speeds[-1][0]:.1f} tokens/s", file=sys.stderr, flush=True)
     return speeds
 
 

@@ -42,6 +42,9 @@ class MlaMoePreTrainedModel(PreTrainedModel):
         config.check()  # `from_pretrained` overrides fields after the config is built
         super().__init__(config)
 
+    def _grouped_mm_can_dispatch(self) -> bool:
+        return True  # likewise for `experts_implementation`
+
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, Router | Experts):
@@ -75,6 +78,10 @@ class MlaMoePreTrainedModel(PreTrainedModel):
                 missing.difference_update(tied)
         if missing and not is_adapter and not loading_info.conversion_errors:
             raise missing_tensors_error(model.name_or_path, missing)
+        for module in model.modules():
+            if isinstance(module, Router):
+                # Loaded with no cast, the bias is a view of the file, and alone would keep all of it mapped.
+                module.e_score_correction_bias.data = module.e_score_correction_bias.clone()
         return loading_info, offload_index
 
     def save_pretrained(

@@ -214,3 +214,8 @@ def test_a_hook_runs_at_every_step(device):
     model.model.norm.register_forward_hook(lambda *_: calls.append(None))
     generate(model, input_ids=tiny.tokens(1, 6))
     assert len(calls) == 10
+
+
+def test_drafting_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="use_mtp"):
+        generate(tiny.model(), input_ids=tiny.tokens(1, 3), use_mtp=True)

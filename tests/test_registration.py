@@ -51,3 +51,9 @@ trainer.save_model()
 def test_importing_loads_only_what_registration_needs():
     script = "import sys, mla_moe; assert not {'numba', 'trl', 'datasets'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("choice", [{"attn_implementation": "eager"}, {"experts_implementation": "grouped_mm"}])
+def test_a_scripts_choice_of_implementation_changes_nothing(choice, folder):
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(folder, **choice), tiny.tokens(1, 5)
+    assert_close(model(ids).logits, tiny.model()(ids).logits)

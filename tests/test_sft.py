@@ -4,6 +4,7 @@ import tiny
 import torch
 import trl
 from runs import DATA, ONE_SGD_STEP, ROWS, sft, sft_trainer
+from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -110,13 +111,14 @@ def test_mtp_alone_gives_a_draft_head_and_leaves_the_trunk(common):
     assert model(ROWS[3][None], labels=ROWS[3][None]).mtp_accuracy < 0.3
 
 
-def test_bf16_weights_lose_no_small_update(common):
-    args = common | {"max_steps": 40, "learning_rate": 5e-5, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-    start = tiny.model().bfloat16().lm_head.weight.float()
-    exact = sft(tiny.model().bfloat16().float(), args).model.lm_head.weight.bfloat16() - start
-    rounded = sft(tiny.model().bfloat16(), args).model.lm_head.weight
+@pytest.mark.parametrize(("learning_rate", "steps"), [(5e-6, 10), (5e-5, 40)])
+def test_bf16_weights_move_as_fp32_weights_do(learning_rate, steps, common):
+    """For most of these weights, each step is far below half a bf16 spacing. In the short run, so is their sum."""
+    args = common | {"max_steps": steps, "learning_rate": learning_rate, "lr_scheduler_type": "constant"}
+    start = parameters_to_vector(tiny.model().bfloat16().parameters()).float()
+    exact = parameters_to_vector(sft(tiny.model().bfloat16().float(), args).model.parameters()) - start
+    rounded = parameters_to_vector(sft(tiny.model().bfloat16(), args).model.parameters())
     assert rounded.dtype == torch.bfloat16
-    # For most of these weights, each step is far below half a bf16 spacing.
     followed = ((rounded - start) * exact).sum() / exact.square().sum()
     assert followed.item() == pytest.approx(1, abs=0.1)
 
@@ -151,7 +153,8 @@ def test_a_non_finite_step_changes_nothing_and_is_reported(fault, common, caplog
 
 
 @pytest.mark.parametrize("options", [{"max_length": 4}, {"max_length": 1, "completion_only_loss": False}])
-def test_a_data_set_with_no_targets_left_is_an_error(options, common):
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_data_set_with_no_targets_left_is_an_error(options, packing, common):
     data = datasets.Dataset.from_dict({"prompt": ["a long prompt: "], "completion": ["yes"]})
     with pytest.raises(ValueError, match="no targets left"):
-        sft(tiny.model(), common | options, data)
+        sft(tiny.model(), common | options | {"packing": packing}, data)

@@ -2,8 +2,12 @@
 
 Between steps, a weight is its 16-bit value plus an fp32 remainder that lives in the optimizer's state, and so in its
 checkpoints. The optimizer only ever sees their sum, so its moments are fp32 too.
+
+The 16-bit value is a dithered rounding of that sum. Rounded to the nearest, no weight would show any of its updates
+until they passed half a spacing, and the model would lag far behind its own training.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +16,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _REMAINDER = "rounding_remainder"
+_DITHER_PERIOD = 2**22
+
+
+@functools.cache
+def _dither(device: torch.device) -> Tensor:
+    """Each weight's own threshold for rounding up. It is the same at every step, on every rank and after a resume."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(2**16, (_DITHER_PERIOD,), generator=generator, dtype=torch.int32).to(device)
+
+
+def _round_into(weight: Tensor, exact: Tensor) -> Tensor:
+    if weight.dtype != torch.bfloat16:
+        return weight.copy_(exact)
+    upper_halves, words = weight.view(-1).view(torch.int16), exact.view(-1).view(torch.int32)
+    for halves, bits in zip(upper_halves.split(_DITHER_PERIOD), words.split(_DITHER_PERIOD), strict=True):
+        halves.copy_((bits + _dither(bits.device)[: len(bits)]).bitwise_right_shift_(16))
+    return weight
 
 
 class MasterWeights:
@@ -41,7 +62,7 @@ class MasterWeights:
     def _after_step(self, *_: Any) -> None:
         for master, parameter in self.originals.items():
             master.grad = None
-            self.optimizer.state[master][_REMAINDER] = master.sub_(parameter.detach().copy_(master))
+            self.optimizer.state[master][_REMAINDER] = master.sub_(_round_into(parameter.detach(), master))
         self._swap_out()
 
     def _swap_in(self, stand_in: Callable[[Tensor], Tensor]) -> None:

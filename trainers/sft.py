@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import datasets
@@ -36,7 +37,9 @@ class SFTConfig(ObjectiveArguments, trl.SFTConfig):
 
 
 def _has_target(example: dict[str, Any]) -> bool:
-    return any(label != IGNORED for label in example.get("labels", example["input_ids"])[1:])
+    starts = set(accumulate(example.get("seq_lengths", []), initial=0))  # nothing predicts a document's first token
+    labels = example.get("labels", example["input_ids"])
+    return any(label != IGNORED and place not in starts for place, label in enumerate(labels))
 
 
 @contextmanager
