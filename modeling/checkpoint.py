@@ -62,6 +62,29 @@ def fit_to_checkpoint(model: PreTrainedModel, stored: StoredTensors) -> None:
     _warn_of_unequal_copies(model, stored)
 
 
+def stack_before_widening(model: PreTrainedModel, stored: StoredTensors) -> None:
+    """Have bf16 experts load as bf16, for `settle` to widen a stack at a time.
+
+    transformers would widen every expert on its worker threads and then stack them, and the threads' heaps would keep
+    that second copy's memory.
+    """
+    for name, module in model.base_model.named_modules():
+        if isinstance(module, Experts):
+            slices = (stored.slices.get(f"{name}.{tensor}") for tensor, _, _ in module.released_tensors())
+            if all(tensor is not None and tensor.get_dtype() == "BF16" for tensor in slices):
+                module.bfloat16()
+
+
+def settle(model: PreTrainedModel, widen_to: torch.dtype | None) -> None:
+    """Finish what the loader leaves."""
+    for module in model.modules():
+        if isinstance(module, Experts) and widen_to is not None:
+            module.to(widen_to)
+        elif isinstance(module, Router):
+            # Loaded with no cast, the bias is a view of the file, and alone would keep all of it mapped.
+            module.e_score_correction_bias.data = module.e_score_correction_bias.clone()
+
+
 def _drop_absent_mtp(backbone: PreTrainedModel, stored: StoredTensors) -> None:
     """Stock transformers saves a config that promises MTP, and none of its tensors."""
     config = backbone.config

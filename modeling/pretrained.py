@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
@@ -11,7 +12,14 @@ from transformers.utils.output_capturing import OutputRecorder
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling.attention import Attention
-from mla_moe.modeling.checkpoint import StoredTensors, fit_to_checkpoint, missing_tensors_error, mtp_copies
+from mla_moe.modeling.checkpoint import (
+    StoredTensors,
+    fit_to_checkpoint,
+    missing_tensors_error,
+    mtp_copies,
+    settle,
+    stack_before_widening,
+)
 from mla_moe.modeling.decoder import DecoderLayer
 from mla_moe.modeling.moe import Experts, Router
 from mla_moe.modeling.mtp import EMBEDDING_COPY, HEAD_COPY
@@ -62,12 +70,16 @@ class MlaMoePreTrainedModel(PreTrainedModel):
         expected_keys: list[str] | None = None,
     ) -> Any:
         is_adapter = expected_keys is not None
+        in_memory = load_config.device_map is None and not load_config.is_quantized
+        widening = in_memory and not is_adapter and load_config.dtype == torch.float32
         if not is_adapter and checkpoint_files and checkpoint_files[0].endswith(".safetensors"):
             stored = StoredTensors(checkpoint_files)
             if any(name.endswith("weight_scale_inv") for name in stored.slices):
                 # transformers' reader gives partial blocks the wrong scales, without an error.
                 raise NotImplementedError(f"{model.name_or_path} holds FP8 weights, which mla-moe cannot read.")
             fit_to_checkpoint(model, stored)
+            if widening:
+                stack_before_widening(model, stored)
         loading_info, offload_index = PreTrainedModel._load_pretrained_model(
             model, state_dict, checkpoint_files, load_config, expected_keys
         )
@@ -78,10 +90,7 @@ class MlaMoePreTrainedModel(PreTrainedModel):
                 missing.difference_update(tied)
         if missing and not is_adapter and not loading_info.conversion_errors:
             raise missing_tensors_error(model.name_or_path, missing)
-        for module in model.modules():
-            if isinstance(module, Router):
-                # Loaded with no cast, the bias is a view of the file, and alone would keep all of it mapped.
-                module.e_score_correction_bias.data = module.e_score_correction_bias.clone()
+        settle(model, torch.float32 if widening else None)
         return loading_info, offload_index
 
     def save_pretrained(

@@ -39,6 +39,13 @@ def test_load_then_save_is_bit_for_bit(dtype, fields, shard_size, tmp_path):
     assert_close(stored(tmp_path / "b"), stored(tmp_path / "a"), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_bf16_folder_loads_in_another_dtype(dtype, tmp_path):
+    tiny.model().bfloat16().save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
+    assert_close(loaded.state_dict(), tiny.model().bfloat16().to(dtype).state_dict(), atol=0, rtol=0)
+
+
 def test_a_folder_from_stock_transformers_loads_without_mtp_and_keeps_its_fp32_routers(folder, tmp_path):
     tiny.stock(folder, dtype=torch.bfloat16).save_pretrained(tmp_path / "a")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "a")

@@ -75,6 +75,8 @@ def test_sft_writes_a_folder_that_opens_and_keeps_it(more, folder, tmp_path):
         main(command)
     main([*command, "--resume", "--max_steps", "3"])
     assert (tmp_path / "out" / "checkpoint-3").is_dir()
+    main([*command, "--overwrite"])
+    assert [path.name for path in (tmp_path / "out").glob("checkpoint-*")] == ["checkpoint-2"]
 
 
 @pytest.mark.parametrize(("content", "cause"), [("", "empty"), ('{"question": "?"}', "columns"), ("{oops", "read")])

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mla_moe.modeling.kernels import adapted_experts, products
+from mla_moe.modeling.kernels import adapted_experts, groups, products
 from mla_moe.modeling.kernels.experts import LowRank
 
 
@@ -49,6 +49,15 @@ def test_bf16_stays_within_its_rounding(device, adapted, cpu_has_bf16):
         ours = outputs_and_gradients(adapted_experts, leaves, chosen, adapted)
     for actual, expected in zip(ours, outputs_and_gradients(plainly, leaves, chosen, adapted), strict=True):
         assert (actual - expected).norm() <= 2**-6 * expected.norm()
+
+
+@pytest.mark.parametrize("adapted", [(False, False), (True, True)])
+def test_one_group_for_all_experts_gives_the_same(adapted):
+    """A GPU's path, on the CPU's grouped products."""
+    leaves, chosen = problem("cpu", 37, 24, 16)
+    with mock.patch.object(groups, "has_grouped_product", return_value=True):
+        ours = outputs_and_gradients(adapted_experts, leaves, chosen, adapted)
+    assert_close(ours, outputs_and_gradients(plainly, leaves, chosen, adapted), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

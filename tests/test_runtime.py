@@ -1,7 +1,9 @@
-"""How the CPU kernels live in a process: threads, forks and the choice of back end."""
+"""How the CPU kernels live in a process: threads, forks, other processors and the choice of back end."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +23,13 @@ if not os.fork():
 assert os.wait()[1] == 0
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_kernels_pass_with_narrow_vectors_and_bounds_checks(tmp_path):
+    """A generic CPU gets the tiles of AVX2 and Arm."""
+    settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    tests = [Path(__file__).with_name("test_kernels.py"), "-q", "-k", "cpu and bf16"]
+    subprocess.run([sys.executable, "-m", "pytest", *tests], env=os.environ | settings, check=True)
 
 
 def test_an_unknown_back_end_is_named():

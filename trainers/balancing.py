@@ -17,7 +17,7 @@ def backbone_of(model: nn.Module) -> MlaMoeModel:
     for module in model.modules():
         if isinstance(module, MlaMoeModel):
             return module
-    raise TypeError(f"{type(model).__name__} is not an mla-moe model. `mla-moe convert` makes one from a dense model.")
+    raise ValueError(f"{type(model).__name__} is not an mla-moe model. `mla-moe convert` makes one from a dense model.")
 
 
 def trained_routers(backbone: MlaMoeModel) -> Iterator[tuple[int, Router]]:

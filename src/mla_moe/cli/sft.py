@@ -1,10 +1,12 @@
 """`mla-moe sft`"""
 
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import datasets
 import torch
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from trl import TrlParser
 
 from mla_moe.hub_upload import model_folder, refuse_full_folder
@@ -29,10 +31,9 @@ def _records(file: Path) -> datasets.Dataset:
     if not file.stat().st_size:
         raise ValueError(f"{file} is empty.")
     try:
-        records = datasets.load_dataset(_READERS[file.suffix.lower()], data_files=str(file), split="train")
+        return datasets.load_dataset(_READERS[file.suffix.lower()], data_files=str(file), split="train")
     except datasets.exceptions.DatasetGenerationError as error:
         raise ValueError(f"{file} cannot be read: {error.__cause__}") from error
-    return records
 
 
 def _lora(options: ModelOptions) -> object:
@@ -59,8 +60,8 @@ def run(model: str, data: Path, output: Path, overwrite: bool, resume: bool, set
     args, options = parser.parse_args_and_config([*settings, "--output_dir", str(output)])
     if not (overwrite or resume):
         refuse_full_folder(output)
-    if Path(model).resolve() == output.resolve():
-        raise ValueError(f"{output} is the model to train. Choose another folder for the result.")
+    if output.resolve() in (Path(model).resolve(), Path(model).resolve().parent) and Path(model).exists():
+        raise ValueError(f"{output} holds the model to train. Choose another folder for the result.")
     records = _records(data)
     if not {"messages", "conversations", "input_ids", args.dataset_text_field, "completion"} & {*records.column_names}:
         raise ValueError(
@@ -69,6 +70,9 @@ def run(model: str, data: Path, output: Path, overwrite: bool, resume: bool, set
     args.distributed_state.wait_for_everyone()  # no rank writes before all have looked at the folder
     args.model_init_kwargs = {"dtype": options.dtype, **(args.model_init_kwargs or {})}
     trainer = SFTTrainer(model, args, train_dataset=records, peft_config=_lora(options))
+    if overwrite and not (resume or args.resume_from_checkpoint) and trainer.is_world_process_zero():
+        for old in output.glob(f"{PREFIX_CHECKPOINT_DIR}-[0-9]*"):  # a later --resume would take one for this run's
+            shutil.rmtree(old)
     trainer.train(resume or args.resume_from_checkpoint)
     if trainer.is_world_process_zero():
         with model_folder(output, overwrite=True) as staging:
