@@ -25,15 +25,27 @@ class ModelOptions:
     lora_modules_to_save: list[str] | None = None
 
 
-def _records(file: Path) -> datasets.Dataset:
+def _records(file: Path, text_column: str) -> datasets.Dataset:
     if file.suffix.lower() not in _READERS:
         raise ValueError(f"{file} must end in one of {', '.join(_READERS)}.")
     if not file.stat().st_size:
         raise ValueError(f"{file} is empty.")
     try:
-        return datasets.load_dataset(_READERS[file.suffix.lower()], data_files=str(file), split="train")
+        records = datasets.load_dataset(_READERS[file.suffix.lower()], data_files=str(file), split="train")
     except datasets.exceptions.DatasetGenerationError as error:
         raise ValueError(f"{file} cannot be read: {error.__cause__}") from error
+    if file.suffix.lower() == ".txt":
+        records = records.filter(str.strip, input_columns="text")
+    columns = {"messages", "conversations", "input_ids", text_column, "prompt", "completion"} & {*records.column_names}
+    if not columns - {"prompt"}:
+        raise ValueError(
+            f"{file} has the columns {records.column_names}. It needs text, messages, or prompt and completion."
+        )
+    for column in sorted(columns):
+        for number, value in enumerate(records[column], 1):
+            if value is None:
+                raise ValueError(f"Record {number} of {file} has no {column}.")
+    return records
 
 
 def _lora(options: ModelOptions) -> object:
@@ -62,11 +74,7 @@ def run(model: str, data: Path, output: Path, overwrite: bool, resume: bool, set
         refuse_full_folder(output)
     if output.resolve() in (Path(model).resolve(), Path(model).resolve().parent) and Path(model).exists():
         raise ValueError(f"{output} holds the model to train. Choose another folder for the result.")
-    records = _records(data)
-    if not {"messages", "conversations", "input_ids", args.dataset_text_field, "completion"} & {*records.column_names}:
-        raise ValueError(
-            f"{data} has the columns {records.column_names}. It needs text, messages, or prompt and completion."
-        )
+    records = _records(data, args.dataset_text_field)
     args.distributed_state.wait_for_everyone()  # no rank writes before all have looked at the folder
     args.model_init_kwargs = {"dtype": options.dtype, **(args.model_init_kwargs or {})}
     trainer = SFTTrainer(model, args, train_dataset=records, peft_config=_lora(options))
