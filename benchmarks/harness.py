@@ -21,8 +21,8 @@ def in_own_process(function: Callable[..., Result], *args: Any) -> Result:
         return pool.submit(function, *args).result()
 
 
-def _random_model(shape: str, device: str, **fields: Any) -> PreTrainedModel:
-    fields = {"max_position_embeddings": 131072, "num_nextn_predict_layers": 0, **SHAPES[shape], **fields}
+def _random_model(shape: str, device: str) -> PreTrainedModel:
+    fields = {"max_position_embeddings": 131072, "num_nextn_predict_layers": 0, **SHAPES[shape]}
     config = AutoConfig.for_model("deepseek_v3", num_key_value_heads=fields["num_attention_heads"], **fields)
     torch.manual_seed(0)
     with torch.device(device):
@@ -52,15 +52,15 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def load(side: str, source: Path | str, dtype: str, **fields: Any) -> PreTrainedModel:
+def load(side: str, source: Path | str, dtype: str) -> PreTrainedModel:
     """`source` is a checkpoint folder for the CPU, or a shape to build on the GPU, in bf16."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     if side == "mla-moe":
         import mla_moe  # noqa: F401
     if isinstance(source, Path):
-        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **fields)
-    return _random_model(source, "cuda", **fields)
+        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    return _random_model(source, "cuda")
 
 
 def print_row(cells: Sequence[object]) -> None:

@@ -106,6 +106,9 @@ class MlaMoeModel(MlaMoePreTrainedModel):
                 self._tally({index: routing}, sequences.reaches(depth))
             yield hidden, routing
 
+    def mtp_parameters(self) -> Iterator[nn.Parameter]:
+        return self.layers[self.config.num_hidden_layers :].parameters()
+
     def add_mtp_module(self) -> None:
         """Append a new, untrained MTP module."""
         norm = self.norm.weight
@@ -118,8 +121,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
 
     def _zero_through_mtp(self) -> Tensor | int:
         """DDP waits for a gradient from every parameter, also under a loss that leaves the MTP modules out."""
-        idle = self.layers[self.config.num_hidden_layers :].parameters()
-        return 0 * sum(parameter.flatten()[:1].sum() for parameter in idle if parameter.requires_grad)
+        return 0 * sum(parameter.flatten()[:1].sum() for parameter in self.mtp_parameters() if parameter.requires_grad)
 
     def _block_inputs(
         self, hidden: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None

@@ -77,8 +77,7 @@ class SFTTrainer(ObjectiveTrainer, trl.SFTTrainer):
         return prepared
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        backbone = backbone_of(self.model)
-        mtp = set(backbone.layers[backbone.config.num_hidden_layers :].parameters())
+        mtp = set(backbone_of(self.model).mtp_parameters())
         trunk = [parameter for parameter in self.model.parameters() if parameter.requires_grad and parameter not in mtp]
         with _frozen(trunk if self.mtp_only else []):
             return super().train(*args, **kwargs)
