@@ -7,7 +7,6 @@ import tiny
 from transformers import AutoModelForCausalLM, pipeline
 
 from mla_moe.cli import main
-from mla_moe.cli.records import read_records
 from mla_moe.tokenization import encode_chats
 from mla_moe.trainers.arithmetic import is_correct, problems
 
@@ -80,22 +79,8 @@ def test_sft_writes_a_folder_that_opens_and_keeps_it(more, folder, tmp_path):
     assert [path.name for path in (tmp_path / "out").glob("checkpoint-*")] == ["checkpoint-2"]
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ("", "empty"),
-        ('{"question": "?"}', "columns"),
-        ("{oops", "read"),
-        ('{"text": "a"}\n{"id": 2}', "Record 2 .* no text"),
-    ],
-)
-def test_sft_names_the_fault_in_its_data(content, cause, folder, tmp_path):
+def test_sft_names_the_fault_in_its_data(folder, tmp_path):
     command = sft_command(folder, tmp_path)
-    (tmp_path / "data.jsonl").write_text(content)
-    with pytest.raises(SystemExit, match=cause):
+    (tmp_path / "data.jsonl").write_text('{"text": "a"}\n{"id": 2}')
+    with pytest.raises(SystemExit, match=r"data\.jsonl, line 2: .* no text"):
         main(command)
-
-
-def test_blank_lines_of_a_text_file_are_no_records(tmp_path):
-    (tmp_path / "data.txt").write_text("one\n\n  \ntwo\n\n")
-    assert read_records(tmp_path / "data.txt", [["text"]]).to_list() == [{"text": "one"}, {"text": "two"}]

@@ -167,6 +167,7 @@ def test_files_as_people_save_them_read_alike(tmp_path, streaming):
     (tmp_path / "a[1].jsonl").write_text(lines + "\n", "utf-8-sig", newline="\r\n")
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     datasets.Dataset.from_dict({"text": [*texts, " "]}).to_parquet(tmp_path / "a.parquet")
+    datasets.Dataset.from_dict({"Text": texts}).to_csv(tmp_path / "a.CSV", sep=";")
     for path in tmp_path.iterdir():
         assert sorted(text for text, _ in read_source(path, streaming=streaming).documents()) == texts
     for text in ("first", "edited"):
@@ -178,11 +179,11 @@ def test_files_as_people_save_them_read_alike(tmp_path, streaming):
     ("name", "content", "message"),
     [
         ("a.txt", b"", "is empty"),
-        ("a.txt", b"caf\xe9", "cannot be read: 'utf-8'"),
-        ("a.jsonl", b'{"body": "x"}', "has no text"),
-        ("a.jsonl", b'{"text": "x"}\n{"text": ', "cannot be read"),
+        ("a.txt", b"caf\xe9", "line 1: this is not UTF-8"),
+        ("a.jsonl", b'{"body": "x"}', "line 1: its columns are"),
+        ("a.jsonl", b'{"text": "x"}\n{"text": ', "line 2: this is not valid JSON"),
         ("a.parquet", b"text", "cannot be read"),
-        ("a.docx", b"text", "one format"),
+        ("a.docx", b"text", "must end in one of"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):

@@ -1,18 +1,35 @@
-"""TRL's trainers, with the paper's objective and bias balancing."""
+"""TRL's trainers, with the paper's objective and bias balancing.
 
-from mla_moe.trainers.balancing import BiasBalancingCallback
-from mla_moe.trainers.drafts import fit_drafts
-from mla_moe.trainers.grpo import GRPOConfig, GRPOTrainer
-from mla_moe.trainers.reward_model import RewardConfig, RewardTrainer
-from mla_moe.trainers.sft import SFTConfig, SFTTrainer
+They are imported at first use: TRL takes seconds to load, and reading data or scoring a model does not need it.
+"""
 
-__all__ = [
-    "BiasBalancingCallback",
-    "GRPOConfig",
-    "GRPOTrainer",
-    "RewardConfig",
-    "RewardTrainer",
-    "SFTConfig",
-    "SFTTrainer",
-    "fit_drafts",
-]
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mla_moe.trainers.balancing import BiasBalancingCallback as BiasBalancingCallback
+    from mla_moe.trainers.drafts import fit_drafts as fit_drafts
+    from mla_moe.trainers.grpo import GRPOConfig as GRPOConfig
+    from mla_moe.trainers.grpo import GRPOTrainer as GRPOTrainer
+    from mla_moe.trainers.reward_model import RewardConfig as RewardConfig
+    from mla_moe.trainers.reward_model import RewardTrainer as RewardTrainer
+    from mla_moe.trainers.sft import SFTConfig as SFTConfig
+    from mla_moe.trainers.sft import SFTTrainer as SFTTrainer
+
+_MODULES = {
+    "BiasBalancingCallback": "balancing",
+    "GRPOConfig": "grpo",
+    "GRPOTrainer": "grpo",
+    "RewardConfig": "reward_model",
+    "RewardTrainer": "reward_model",
+    "SFTConfig": "sft",
+    "SFTTrainer": "sft",
+    "fit_drafts": "drafts",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -33,11 +33,6 @@ class ObjectiveArguments(TrainingLayout):
     fp8: bool = field(default=False, metadata={"help": "Train with FP8 products, fp32 weights and bf16 moments."})
 
 
-def by_name(trainer: type, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-    """A call to one of TRL's trainers, with every argument by name."""
-    return dict(inspect.signature(trainer).bind(*positional, **named).arguments)
-
-
 class ObjectiveTrainer(RecordingTrainer, ResumingTrainer, ParallelTrainer):
     """A base to list before one of TRL's trainers."""
 

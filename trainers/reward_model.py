@@ -1,12 +1,16 @@
 """Training a reward model on preference pairs (§5.2.1): the trunk, with one score in place of the vocabulary."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 import datasets
 import trl
 
-from mla_moe.trainers.objective import ObjectiveTrainer, by_name
+from mla_moe.trainers.arguments import by_name
+from mla_moe.trainers.objective import ObjectiveTrainer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -23,5 +27,13 @@ class RewardTrainer(ObjectiveTrainer, trl.RewardTrainer):
         arguments = by_name(trl.RewardTrainer, positional, named)
         arguments["args"] = arguments.get("args") or RewardConfig()
         super().__init__(**arguments)
-        if isinstance(self.train_dataset, datasets.Dataset) and not len(self.train_dataset):
-            raise ValueError(f"The data set has no pair that fits in max_length={self.args.max_length}.")
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        prepared = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
+        if isinstance(prepared, datasets.Dataset):
+            if not len(prepared):
+                raise ValueError(f"The data set has no pair that fits in max_length={args.max_length}.")
+            if dropped := len(dataset) - len(prepared):
+                message = "%d of %d pairs are longer than max_length=%d, and are dropped."
+                logger.warning(message, dropped, len(dataset), args.max_length)
+        return prepared

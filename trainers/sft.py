@@ -1,12 +1,15 @@
 """Supervised fine-tuning on the whole objective: next token, MTP and balance."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
+from unittest import mock
 
 import datasets
+import pyarrow.compute
 import torch
 import trl
 from accelerate.utils import is_peft_model
@@ -14,10 +17,13 @@ from torch import Tensor, nn
 from trl.data_utils import is_conversational, is_conversational_from_value
 
 from mla_moe.modeling.sequences import IGNORED, Sequences
-from mla_moe.tokenization import load_tokenizer, use_deepseek_chat
+from mla_moe.tokenization import use_deepseek_chat
 from mla_moe.tokenization.deepseek import has_deepseek_roles
+from mla_moe.trainers.arguments import by_name, tokenizer_of
 from mla_moe.trainers.balancing import backbone_of
-from mla_moe.trainers.objective import ObjectiveArguments, ObjectiveTrainer, by_name
+from mla_moe.trainers.objective import ObjectiveArguments, ObjectiveTrainer
+
+logger = logging.getLogger(__name__)
 
 # The model's names for its terms, and the log's.
 _LOGGED = {
@@ -45,13 +51,7 @@ class SFTConfig(ObjectiveArguments, trl.SFTConfig):
 
 def _tokenizer(arguments: dict[str, Any]) -> Any:
     """The given tokenizer or the model's own, with our chat template where that is asked for or there is none."""
-    model, args, tokenizer = arguments["model"], arguments["args"], arguments.get("processing_class")
-    if tokenizer is None:
-        source = model if isinstance(model, str) else model.config.name_or_path
-        if not source:
-            raise ValueError("The model was not loaded from a folder or the Hub, so pass a processing_class.")
-        given = args.model_init_kwargs or {}
-        tokenizer = load_tokenizer(source, **{name: given[name] for name in ("revision", "token") if name in given})
+    args, tokenizer = arguments["args"], tokenizer_of(arguments)
     wants_ours = getattr(args, "deepseek_chat", False)
     if not (wants_ours or tokenizer.chat_template) and has_deepseek_roles(tokenizer):
         record: dict[str, Any] = next(iter(arguments.get("train_dataset") or ()), {})
@@ -65,6 +65,15 @@ def _has_target(example: dict[str, Any]) -> bool:
     starts = set(accumulate(example.get("seq_lengths", []), initial=0))  # nothing predicts a document's first token
     labels = example.get("labels", example["input_ids"])
     return any(label != IGNORED and place not in starts for place, label in enumerate(labels))
+
+
+def _report_cuts(whole: datasets.Dataset, dropped: int, max_length: int) -> None:
+    lengths = pyarrow.compute.list_value_length(whole.with_format("arrow")[:]["input_ids"]).to_numpy()
+    if cut := int((lengths > max_length).sum()):
+        message = "%d of %d records are cut to max_length=%d. The longest has %d tokens."
+        logger.warning(message, cut, len(lengths), max_length, lengths.max())
+    if dropped:
+        logger.warning("%d of %d records have no target within max_length, and are dropped.", dropped, len(whole))
 
 
 @contextmanager
@@ -100,10 +109,20 @@ class SFTTrainer(ObjectiveTrainer, trl.SFTTrainer):
                     raise ValueError("Under a parallel layout, mtp_only needs a model that has an MTP module.")
                 backbone.add_mtp_module()
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_dataset(dataset, processing_class, args, *rest, **kwargs)
-        if isinstance(prepared, datasets.Dataset) and not any(map(_has_target, prepared)):
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+    ) -> Any:
+        """TRL would cut and drop records without a word. So it first only tokenizes, and the long ones are counted."""
+        prepare = super()._prepare_dataset
+        if not isinstance(dataset, datasets.Dataset):
+            return prepare(dataset, processing_class, args, packing, formatting_func, dataset_name)
+        with mock.patch.multiple(args, max_length=None, shuffle_dataset=False):
+            whole = prepare(dataset, processing_class, args, False, formatting_func, dataset_name)
+        prepared = prepare(whole, processing_class, args, packing, None, dataset_name)
+        if not any(map(_has_target, prepared)):
             raise ValueError(f"The data set has no targets left after truncation to max_length={args.max_length}.")
+        if args.max_length is not None and (not packing or args.packing_strategy == "bfd"):
+            _report_cuts(whole, 0 if packing else len(whole) - len(prepared), args.max_length)
         return prepared
 
     def train(self, *args: Any, **kwargs: Any) -> Any:

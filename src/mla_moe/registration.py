@@ -17,6 +17,16 @@ from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig
 from mla_moe.configuration.family import FAMILY
 from mla_moe.modeling.backbone import MlaMoeModel
 from mla_moe.modeling.heads import MlaMoeForCausalLM, MlaMoeForSequenceClassification, MlaMoeForTokenClassification
+from mla_moe.modeling.kernels import use_backend
+
+__all__ = [
+    "MlaMoeConfig",
+    "MlaMoeForCausalLM",
+    "MlaMoeForSequenceClassification",
+    "MlaMoeForTokenClassification",
+    "MlaMoeModel",
+    "use_backend",
+]
 
 # The Auto classes' tables. Their own `register` allows a model class only one config class.
 _CLASSES = {

@@ -1,5 +1,6 @@
 """Rejection sampling: ask the teacher until an answer is right, well-formed and short enough, or the attempts end."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from mla_moe.trainers.distillation.log import ReplyLog
 from mla_moe.trainers.distillation.samples import Sample, SampleEncoder
 from mla_moe.trainers.reasoning import CLOSE, OPEN, final_answer, whole_text
 from mla_moe.trainers.responders import Reply, Responder
+
+logger = logging.getLogger(__name__)
 
 # The paper says what its system prompt asks for, but does not give the text.
 SYSTEM_PROMPT = (
@@ -45,8 +48,12 @@ class Distiller:
         problems = [_problem(record, number) for number, record in enumerate(records, 1)]
         originals = list(map(_original, records, problems))
         taught = self._teach(records, [self._instructed(problem) for problem in problems])
-        both = (sample for place, original in enumerate(originals) for sample in (original, taught.get(place)))
-        return [sample for sample in both if sample and self._fits(sample)]
+        fitting = [original if original and self._fits(original) else None for original in originals]
+        if dropped := fitting.count(None) - originals.count(None):
+            logger.warning(
+                "%d original answers are longer than max_length=%d, and are dropped.", dropped, self.max_length
+            )
+        return [sample for place, original in enumerate(fitting) for sample in (original, taught.get(place)) if sample]
 
     def _teach(self, records: Sequence[Record], prompts: list[Conversation]) -> dict[int, Sample]:
         taught: dict[int, Sample] = {}

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from trl.trainer import grpo_trainer
 
 from mla_moe.modeling.sequences import IGNORED
-from mla_moe.tokenization import load_tokenizer
+from mla_moe.trainers.arguments import by_name, tokenizer_of
 from mla_moe.trainers.balancing import backbone_of
 from mla_moe.trainers.grpo import reference
 from mla_moe.trainers.grpo.blame import blaming
 from mla_moe.trainers.grpo.replay import RolloutExperts
-from mla_moe.trainers.objective import ObjectiveArguments, ObjectiveTrainer, by_name
+from mla_moe.trainers.objective import ObjectiveArguments, ObjectiveTrainer
 
 logger = transformers.logging.get_logger(__name__)
 
@@ -54,13 +54,11 @@ class GRPOTrainer(ObjectiveTrainer, trl.GRPOTrainer):
         if reference.is_adapter_folder(model):
             model = reference.load_adapter(model, args.model_init_kwargs)
         if arguments.get("processing_class") is None:
-            source = arguments["model"] if isinstance(arguments["model"], str) else model.config.name_or_path
-            given = {
-                name: value for name, value in (args.model_init_kwargs or {}).items() if name in ("revision", "token")
-            }
-            arguments["processing_class"] = load_tokenizer(source, **given)
-            arguments["processing_class"].padding_side = arguments["processing_class"].truncation_side = "left"
+            tokenizer = arguments["processing_class"] = tokenizer_of(arguments | {"args": args})
+            tokenizer.padding_side = tokenizer.truncation_side = "left"
         replaced: dict[str, Any] = {"is_adapter_zero_initialized": lambda _: True}  # so that it adds no second adapter
+        # TRL would ask any one of a record's prompt, completion, messages, chosen and rejected.
+        replaced["is_conversational"] = lambda record: trl.is_conversational({"prompt": record.get("prompt")})
         if not isinstance(model, str):  # TRL would reload the reference from a path, and miss what has happened since
             replaced["create_model_from_path"] = lambda *_, **__: reference.frozen_copy(model)
         with mock.patch.multiple(grpo_trainer, **replaced):

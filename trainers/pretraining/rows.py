@@ -17,7 +17,7 @@ from trl import pack_dataset
 
 from mla_moe.modeling.sequences import IGNORED
 from mla_moe.tokenization.documents import DocumentEncoder
-from mla_moe.trainers.pretraining.sources import Place, Source
+from mla_moe.trainers.data.sources import Place, Source
 
 WINDOW_TOKENS = 2**20  # over all sources
 _FEWEST_WINDOW_ROWS = 32

@@ -14,9 +14,9 @@ from mla_moe.modeling.parallel import loading_hollow, new_hollow_model
 from mla_moe.tokenization.documents import DocumentEncoder, plain_ids
 from mla_moe.tokenization.fim import has_fim_tokens
 from mla_moe.tokenization.training import train_tokenizer
+from mla_moe.trainers.data.sources import Source
 from mla_moe.trainers.parallel import layout_of
 from mla_moe.trainers.pretraining.config import PretrainConfig
-from mla_moe.trainers.pretraining.sources import Source
 
 logger = logging.getLogger(__name__)
 

@@ -24,13 +24,13 @@ from transformers import IntervalStrategy, PreTrainedTokenizerBase, Trainer
 from mla_moe.configuration.settings import encode_settings, read_settings
 from mla_moe.tokenization import load_tokenizer
 from mla_moe.tokenization.documents import DocumentEncoder
+from mla_moe.trainers.data.sources import Source
 from mla_moe.trainers.objective import ObjectiveTrainer
 from mla_moe.trainers.pretraining import start
 from mla_moe.trainers.pretraining.averaging import EMA_FOLDER, WeightAverage
 from mla_moe.trainers.pretraining.config import PretrainConfig
 from mla_moe.trainers.pretraining.rows import Row, RowStream, collate, pack_window
 from mla_moe.trainers.pretraining.schedule import Step
-from mla_moe.trainers.pretraining.sources import Source
 
 _POSITION_FILE = "data_position.json"
 _TERMS = ("cross_entropy", "accuracy", "mtp_loss", "mtp_accuracy", "balance_loss")

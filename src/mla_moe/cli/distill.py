@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, set_seed
 
-from mla_moe.cli.records import read_records
 from mla_moe.cli.sources import RewardOptions, open_responder
 from mla_moe.cli.training import TrainingJob
 from mla_moe.tokenization import Conversation
@@ -60,11 +59,9 @@ class _Teacher:
 
 def run(**flags: Any) -> None:
     job = TrainingJob(**flags)
-    args, options, rewards, teaching = job.begin("distill", SFTConfig, RewardOptions, TeacherOptions)
+    args, options, rewards, teaching = job.begin(SFTConfig, RewardOptions, TeacherOptions)
     job.protect(teaching.teacher, "the teacher")
-    if job.resume and not (job.output / REPLIES).exists():
-        raise FileNotFoundError(f"{job.output} holds no {REPLIES} to resume from.")
-    records = read_records(job.data, [["prompt"]])
+    records = job.records("grpo")
     checks = [rewards.function(name, records.column_names) for name in rewards.names(records.column_names)]
     encoder = SampleEncoder(AutoTokenizer.from_pretrained(job.model, trust_remote_code=False))
     peft_config = options.peft_config()
@@ -86,5 +83,4 @@ def run(**flags: Any) -> None:
         print(f"The teacher's replies: {tally}. Wrote {len(samples)} samples to {job.output / SAMPLES}.")
     if teaching.samples_only:
         return
-    job.resume = job.resume and bool(job.checkpoints())  # the run may have stopped before its first
     job.train(SFTTrainer(job.model, args, train_dataset=encoder.dataset(samples), peft_config=peft_config))

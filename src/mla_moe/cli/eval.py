@@ -20,7 +20,7 @@ from mla_moe.configuration.record import RECORD_FILE
 from mla_moe.configuration.settings import read_settings
 from mla_moe.evaluation import Haystack, TextScore, needle_test, score_text
 from mla_moe.tokenization import load_tokenizer
-from mla_moe.trainers.pretraining import Source, read_source
+from mla_moe.trainers.data.sources import Source, read_source
 
 _PASSAGE_CHARACTERS = 2**18
 _SHORTEST_NEEDLE_TEST = 128
@@ -40,7 +40,8 @@ def _texts(source: Source) -> Iterator[str]:
 @dataclass
 class _Evaluation:
     model: str
-    text: list[Path] | None
+    text: list[str] | None
+    columns: dict[str, str]
     max_length: int | None
     tasks: list[str] | None
     task_data: Path | None
@@ -49,7 +50,7 @@ class _Evaluation:
     limit: int | None
     chat: bool
     needle: list[int] | None
-    haystack: Path | None
+    haystack: str | None
     batch_size: int
     dtype: str
     pictures: Path | None
@@ -65,12 +66,13 @@ class _Evaluation:
 
     def report(self) -> dict[str, Any]:
         """Whatever can be wrong with the input is found before the model is loaded."""
-        sources = [read_source(path, passage_characters=_PASSAGE_CHARACTERS) for path in self.text or ()]
+        read = functools.partial(read_source, passage_characters=_PASSAGE_CHARACTERS, columns=self.columns)
+        sources = list(map(read, self.text or ()))
         tokenizer = load_tokenizer(self.model)
         if self.chat and not tokenizer.chat_template:
             raise ValueError(f"{self.model} has no chat template, so it is not a chat model.")
         if self.needle is not None:
-            hay: dict[str, Any] = {"documents": _texts(read_source(self.haystack))} if self.haystack else {}
+            hay: dict[str, Any] = {"documents": _texts(read(self.haystack))} if self.haystack else {}
             haystack = Haystack(tokenizer, chat=self.chat, **hay)
         if self.pictures:
             _from_extra("pictures", "plot", "--pictures")

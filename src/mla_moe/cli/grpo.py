@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mla_moe.cli.records import read_records
 from mla_moe.cli.sources import RewardOptions, open_responder
 from mla_moe.cli.training import TrainingJob
 from mla_moe.tokenization import Conversation
@@ -26,8 +25,8 @@ class JudgeOptions:
 
 def run(**flags: Any) -> None:
     job = TrainingJob(**flags)
-    args, options, rewards, judging = job.begin("grpo", GRPOConfig, RewardOptions, JudgeOptions)
-    records = read_records(job.data, [["prompt"]])
+    args, options, rewards, judging = job.begin(GRPOConfig, RewardOptions, JudgeOptions)
+    records = job.records("grpo")
     sampling = Sampling(judging.judge_max_new_tokens)
 
     def policy(conversations: Sequence[Conversation]) -> Iterator[tuple[int, Reply]]:

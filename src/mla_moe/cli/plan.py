@@ -4,8 +4,7 @@ import json as json_format
 from dataclasses import asdict
 from pathlib import Path
 
-from transformers import HfArgumentParser
-
+from mla_moe.cli.settings import parse_settings
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.configuration.presets import PRESETS
 from mla_moe.modeling.parallel.estimate import Work
@@ -17,9 +16,7 @@ _RANKS_PER_NODE = 8
 
 
 def run(model: str, devices: int | None, memory: float, json: bool, settings: list[str]) -> None:
-    parser = HfArgumentParser([Layout, Work], prog="mla-moe plan", allow_abbrev=False)
-    parser.set_defaults(ranks_per_node=_RANKS_PER_NODE)
-    layout, work = parser.parse_args_into_dataclasses(settings)
+    layout, work = parse_settings([Layout, Work], settings, ranks_per_node=_RANKS_PER_NODE)
     if not 0 < memory < float("inf"):
         raise ValueError(f"--memory must be a positive number of GiB, not {memory}.")
     is_preset = model in PRESETS and not Path(model).exists()

@@ -1,42 +1,44 @@
 """`mla-moe pretrain`"""
 
+import functools
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from mla_moe.cli.training import ModelOptions, TrainingJob, write_together
 from mla_moe.hub_upload.folders import MODEL_FILES
 from mla_moe.tokenization import load_tokenizer
+from mla_moe.trainers.data.locations import is_on_hub
+from mla_moe.trainers.data.sources import PASSAGE_CHARACTERS
 from mla_moe.trainers.pretraining import PretrainConfig, PretrainTrainer, read_source
 from mla_moe.trainers.pretraining.averaging import EMA_FOLDER
-from mla_moe.trainers.pretraining.sources import PASSAGE_CHARACTERS
-from mla_moe.trainers.resuming import last_whole_checkpoint
 
 _PASSAGE_CHARACTERS_PER_TOKEN = 32  # so that a passage of plain text fills several rows
 
 
 def run(
-    data: list[Path],
+    data: list[str],
     weights: list[float] | None,
-    eval_data: Path | None,
+    eval_data: str | None,
     tokenizer: str | None,
     memory_map: bool,
     **flags: Any,
 ) -> None:
     if weights and len(weights) != len(data):
         raise ValueError(f"--weights has {len(weights)} numbers, but --data has {len(data)} sources.")
+    if not weights and len(data) > 1 and any(map(is_on_hub, data)):
+        raise ValueError("A data set on the Hub has no size on disk, so give each source's share with --weights.")
     job = TrainingJob("", data[0], **flags)
-    args, options = job.begin("pretrain", PretrainConfig)
+    args, options = job.begin(PretrainConfig)
     if options != ModelOptions(options.dtype):
         raise ValueError("Pre-training trains every weight, and takes no LoRA flags.")
     job.protect(args.extend or "", "the model to extend")
 
     passage = max(PASSAGE_CHARACTERS, _PASSAGE_CHARACTERS_PER_TOKEN * args.steps()[-1].length)
+    read = functools.partial(read_source, passage_characters=passage, columns=job.columns)
     shares: Sequence[float | None] = [None] * len(data) if weights is None else weights
-    sources = [read_source(path, share, not memory_map, passage) for path, share in zip(data, shares, strict=True)]
-    held_out = None if eval_data is None else read_source(eval_data, passage_characters=passage)
-    tokenizer = _checkpoint(job) or args.resume_from_checkpoint or tokenizer
+    sources = [read(path, share, not memory_map) for path, share in zip(data, shares, strict=True)]
+    held_out = None if eval_data is None else read(eval_data)
+    tokenizer = args.resume_from_checkpoint or tokenizer
     trainer = PretrainTrainer(args, sources, load_tokenizer(tokenizer) if tokenizer else None, held_out)
     job.train(trainer)
     if trainer.average is not None:
@@ -45,12 +47,3 @@ def run(
         for pattern in MODEL_FILES:  # an overwritten run's average
             for old in (job.output / EMA_FOLDER).glob(pattern):
                 old.unlink()
-
-
-def _checkpoint(job: TrainingJob) -> str | None:
-    """The one to resume from. A run that died before its first starts again, unless that would replace a model."""
-    if job.resume:
-        with suppress(FileNotFoundError):
-            return last_whole_checkpoint(str(job.output))
-        job.resume = (job.output / "config.json").exists()
-    return None

@@ -37,7 +37,7 @@ class RewardOptions:
         names = self.reward_funcs or [name for name, needed in _COLUMNS.items() if needed & {*columns}]
         if not names:
             raise ValueError("The data has no answer, solution or tests column, so name a reward with --reward_funcs.")
-        return [names] if isinstance(names, str) else names  # a config file may give one with no list
+        return names
 
     def function(self, name: str, columns: Sequence[str]) -> Callable[..., Any]:
         """A rule or an imported function. What it needs is checked now, before any model is loaded or asked."""

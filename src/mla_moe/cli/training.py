@@ -1,6 +1,7 @@
 """What the training commands share: their flags, and how they treat the output folder."""
 
 import shutil
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -11,9 +12,12 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
-from trl import TrlParser
 
+from mla_moe.cli.interrupts import saving_on_interrupt
+from mla_moe.cli.settings import parse_settings
 from mla_moe.hub_upload import model_folder, refuse_full_folder
+from mla_moe.trainers.data import Records
+from mla_moe.trainers.resuming import last_whole_checkpoint
 
 
 @dataclass
@@ -44,18 +48,19 @@ class ModelOptions:
 @dataclass
 class TrainingJob:
     model: str
-    data: Path
+    data: str
+    columns: dict[str, str]
     output: Path
+    config: Path | None
     overwrite: bool
     resume: bool
     settings: list[str]
 
-    def begin(self, command: str, config_class: type, *option_classes: type) -> tuple[Any, ...]:
+    def begin(self, config_class: type, *option_classes: type) -> tuple[Any, ...]:
         """Check the folder, and return the trainer's config, the `ModelOptions`, and one of each further class."""
-        parser = TrlParser([config_class, ModelOptions, *option_classes], prog=f"mla-moe {command}", allow_abbrev=False)
-        if not torch.accelerator.is_available():
-            parser.set_defaults(use_cpu=True)
-        args, options, *more = parser.parse_args_and_config([*self.settings, "--output_dir", str(self.output)])
+        classes = [config_class, ModelOptions, *option_classes]
+        flags, use_cpu = [*self.settings, f"--output_dir={self.output}"], not torch.accelerator.is_available()
+        args, options, *more = parse_settings(classes, flags, self.config, use_cpu=use_cpu)
         args.model_init_kwargs = {"dtype": options.dtype, **(args.model_init_kwargs or {})}
         if not (self.overwrite or self.resume):
             try:
@@ -63,26 +68,39 @@ class TrainingJob:
             except FileExistsError as error:
                 raise FileExistsError(f"{error} To continue a run, pass --resume.") from None
         self.protect(self.model, "the model to train")
+        if self.resume:
+            args.resume_from_checkpoint = self._last_checkpoint()
         args.distributed_state.wait_for_everyone()  # no rank writes before all have looked at the folder
         return args, options, *more
+
+    def _last_checkpoint(self) -> str | None:
+        """A run that stopped before its first starts again, unless that would replace a model."""
+        try:
+            return last_whole_checkpoint(str(self.output))
+        except FileNotFoundError:
+            if any(self.output.glob("*config.json")):
+                raise
+        print(f"{self.output} holds no checkpoint, so training starts from its first step.", file=sys.stderr)
+        return None
+
+    def records(self, trainer: str) -> Any:
+        return Records(self.data, trainer, self.columns).dataset()
 
     def protect(self, source: str, role: str) -> None:
         folder = Path(source).resolve()
         if source and folder.exists() and self.output.resolve() in (folder, folder.parent):
             raise ValueError(f"{self.output} holds {role}. Choose another folder for the result.")
 
-    def checkpoints(self) -> list[Path]:
-        return list(self.output.glob(f"{PREFIX_CHECKPOINT_DIR}-[0-9]*"))
-
     def drop_old_checkpoints(self, args: Any) -> None:
         """On --overwrite, since a later --resume would take one of them for this run's."""
         if self.overwrite and not (self.resume or args.resume_from_checkpoint) and args.process_index == 0:
-            for old in self.checkpoints():
+            for old in self.output.glob(f"{PREFIX_CHECKPOINT_DIR}-[0-9]*"):
                 shutil.rmtree(old)
 
     def train(self, trainer: Trainer) -> None:
         self.drop_old_checkpoints(trainer.args)
-        trainer.train(self.resume or trainer.args.resume_from_checkpoint)
+        with saving_on_interrupt(trainer):
+            trainer.train(trainer.args.resume_from_checkpoint)
         write_together(trainer, self.output, lambda staging: trainer.save_model(str(staging)))
         if trainer.is_world_process_zero():
             print(f"Wrote {self.output}.")

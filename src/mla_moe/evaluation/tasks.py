@@ -1,6 +1,5 @@
 """Standard tasks through lm-eval, on their data from the Hub or from a local folder."""
 
-import glob
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ from lm_eval.tasks._factory import TaskFactory
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mla_moe.evaluation.code import refuse_unsandboxed, sandboxed_code_eval
+from mla_moe.trainers.data.formats import READERS, ending, rows
 
 _ONLY_SUBSETS = (None, "main", "default", "full")
-_READERS = {".jsonl": "json", ".json": "json", ".parquet": "parquet", ".csv": "csv"}
 
 
 class _LocalTask(ConfigurableTask):
@@ -38,17 +37,9 @@ class _LocalTask(ConfigurableTask):
         self.dataset = datasets.DatasetDict()
         for split in sorted({scored, examples} - {None}):
             named = [*folder.glob(f"{split}.*"), *folder.glob(f"{split}-*")]
-            if not (files := sorted(file for file in named if file.suffix in _READERS)):
-                raise FileNotFoundError(f"{config.task} needs {folder / split}, ending in {' or '.join(_READERS)}.")
-            self.dataset[split] = _read(files)
-
-
-def _read(files: list[Path]) -> datasets.Dataset:
-    patterns = [glob.escape(str(file)) for file in files]
-    try:
-        return datasets.load_dataset(_READERS[files[0].suffix], data_files=patterns, split="train")
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise ValueError(f"{files[0]} cannot be read: {error.__cause__}") from error
+            if not (files := sorted(file for file in named if ending(file) in READERS)):
+                raise FileNotFoundError(f"{config.task} needs {folder / split}, ending in one of {', '.join(READERS)}.")
+            self.dataset[split] = datasets.Dataset.from_list([row for file in files for _, row in rows(file)])
 
 
 class Tasks:

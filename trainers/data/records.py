@@ -1,0 +1,111 @@
+"""A source's records in one of TRL's forms, as a stream or as a data set."""
+
+import hashlib
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from mla_moe.trainers.data.formats import READERS, TABLES, TITLE_HINT, Row, ending, is_blank, rows
+from mla_moe.trainers.data.forms import FORMS, REWARDS_READ, Form, named
+from mla_moe.trainers.data.locations import files_of, from_hub, is_on_hub
+
+logger = logging.getLogger(__name__)
+
+
+def place_of(file: Path, line: int) -> str:
+    return f"{file}, {'line' if ending(file) in READERS.keys() - {'.parquet'} else 'row'} {line}"
+
+
+def form_of(row: Row, forms: Sequence[Form], columns: Mapping[str, str], source: str | Path) -> Form:
+    """The form of a first row. One that a mapped column belongs to goes before the others."""
+    names, mapped = named(row, columns), {ours.lower() for ours in columns}
+    absent = [theirs for ours, theirs in columns.items() if ours.lower() not in names]
+    if not absent and (fitting := [form for form in forms if form.fits(names)]):
+        return min(fitting, key=lambda form: not any(mapped.intersection(choice) for choice in form.needs))
+    found = (
+        f"the header is {list(row)}. {TITLE_HINT}"
+        if ending(Path(source)) in TABLES
+        else f"its columns are {list(row)}."
+    )
+    if absent:
+        raise ValueError(f"{found} There is no {absent[0]!r}.")
+    needed, example = "; ".join(form.title for form in forms), forms[-1].needs[0][0]
+    raise ValueError(f"{found} A record needs one of: {needed}. Name your own as in --columns {example}=NAME.")
+
+
+def _layout(record: Row) -> str:
+    """What all records must have in common, since TRL looks only at the first."""
+    kinds = {name: "as text" if isinstance(value, str) else "as a list" for name, value in record.items()}
+    return ", ".join(f"{name} {kind}" for name, kind in kinds.items() if name != "completion")
+
+
+@dataclass
+class Records:
+    """`source` is a file, a folder or a hub id, and `columns` maps our names to its own.
+
+    `trainer` is "sft", "reward" or "grpo". GRPO's records keep all their other columns, for the reward functions.
+    """
+
+    source: str | Path
+    trainer: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.trainer not in FORMS:
+            raise ValueError(f"trainer must be one of {list(FORMS)}, not {self.trainer!r}.")
+        self._hub = from_hub(self.source, streaming=False) if is_on_hub(self.source) else None
+        self._files = files_of(self.source) if self._hub is None else []
+
+    def _rows(self) -> Iterator[tuple[Path, int, Row]]:
+        if self._hub is not None:
+            yield from ((Path(self.source), *row) for row in enumerate(self._hub, 1))
+        for file in self._files:
+            yield from ((file, *row) for row in rows(file))
+
+    def _read(self, warn: Callable[[str], None]) -> Iterator[Row]:
+        form, layout, unused, empty = None, "", dict[str, None](), defaultdict[str, list[str]](list)
+        for file, line, given in self._rows():
+            try:
+                form = form or form_of(given, FORMS[self.trainer], self.columns, file)
+                row = named(given, self.columns)
+                record = form.read(left := dict(row))
+                if (layout := layout or _layout(record)) != _layout(record):
+                    raise ValueError(f"this record has {_layout(record)}, but the first has {layout}.")
+            except ValueError as error:
+                raise ValueError(f"{place_of(file, line)}: {error}") from None
+            for name, value in record.items():
+                if is_blank(value[-1].get("tool_calls") or value[-1]["content"] if _is_chat(value) else value):
+                    empty[name].append(place_of(file, line))
+            kept = {"grpo": sorted(row), None: (*form.optional, *REWARDS_READ)}.get(self.trainer, form.optional)
+            unused |= {name: None for name in left if name not in kept and not is_blank(left[name])}
+            yield record | {name: row[name] for name in kept if name not in record and not is_blank(row.get(name))}
+        if form is None:
+            raise ValueError(f"{self.source} is empty: it holds no record.")
+        for name, places in empty.items():
+            warn(f"Records with an empty {name}: {len(places):,}, which are kept. The first is {places[0]}.")
+        if unused:
+            warn(f"{self.source}: these columns are not trained on: {list(unused)}.")
+
+    def __iter__(self) -> Iterator[Row]:
+        return self._read(logger.warning)
+
+    def dataset(self) -> Any:
+        """A memory-mapped `datasets.Dataset`. A first pass finds every fault and every column, before any is stored."""
+        from mla_moe.trainers.data.storage import stored
+
+        digest, types = hashlib.sha256(), defaultdict[str, set[type]](set)
+        for record in tqdm(self, f"Reading {self.source}", unit=" records", delay=2):
+            digest.update(json.dumps(record, default=str).encode())
+            for name, value in record.items():
+                types[name].add(type(value))
+        return stored(lambda: self._read(logger.debug), types, digest.hexdigest()[:32])
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[-1], dict) and "content" in value[-1]
