@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer
 
+from mla_moe.tokenization import load_tokenizer
 from mla_moe.trainers import SFTConfig, SFTTrainer
 from mla_moe.trainers.arithmetic import problems
 from mla_moe.trainers.distillation import Distiller, ReplyLog, SampleEncoder
@@ -22,7 +22,7 @@ flags = parser.parse_args()
 records = [{"prompt": each.prompt, "answer": each.answer} for each in problems(flags.problems, held_out=False)]
 gpu = torch.cuda.is_available()
 teacher = LocalModel.from_pretrained(flags.teacher, Sampling(max_new_tokens=256), "cuda" if gpu else "cpu")
-encoder = SampleEncoder(AutoTokenizer.from_pretrained(flags.student))
+encoder = SampleEncoder(load_tokenizer(flags.student))
 log = ReplyLog(Path(flags.output, "replies.jsonl"), flags.teacher)  # a second run asks nothing again
 distiller = Distiller(teacher, [math_reward], encoder, log, attempts=2)
 samples = distiller.samples(records)

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import datasets
 import httpx2
 import psutil
 import ranks
@@ -58,6 +59,7 @@ def _surroundings(hub_url, cache):
     }
     with (
         mock.patch.multiple(constants, **hub),
+        mock.patch.multiple(datasets.config, HF_HUB_OFFLINE=True, HF_DATASETS_CACHE=Path(cache, "datasets")),
         mock.patch.dict(os.environ, HF_TOKEN=TOKEN, MY_SERVERS_KEY="key", NO_PROXY="127.0.0.1"),
         mock.patch.object(
             transformers.trainer, "DEFAULT_CALLBACKS", [_OneStep, *transformers.trainer.DEFAULT_CALLBACKS]
@@ -128,7 +130,11 @@ class Reader(ExitStack):
             (job := self._start(program, words)).join(_LONGEST_WAIT)
             assert job.exitcode == 0, command
         else:
-            main(words)
+            try:
+                main(words)
+            except SystemExit as end:
+                if end.code:  # --help ends with 0
+                    raise
 
     def _adapted(self, text):
         for pattern, smaller in _SMALLER.items():

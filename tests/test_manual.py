@@ -1,7 +1,7 @@
 """Every Python and shell block of the manual runs, and its links and its chart hold.
 
 A page's blocks run in order, in one folder and one namespace. A block whose first line is `# NAME.py` or `# NAME.yaml`
-is saved under that name, for a later command of the page.
+is saved under that name, for a later command of the page. manual_files.py has the models and files that it may name.
 """
 
 import re
