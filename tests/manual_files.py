@@ -53,7 +53,7 @@ def hub_repos():
     """Each repo's files by name."""
     writers = {
         "deepseek-ai/DeepSeek-V3": _deepseek,
-        "moonshotai/Moonlight-16B-A3B-Instruct": _moonlight,
+        "moonshotai/Moonlight-16B-A3B-Instruct": moonlight,
         "HuggingFaceTB/SmolLM2-135M-Instruct": tiny.dense,
     }
     repos = {}
@@ -89,7 +89,7 @@ def _deepseek(folder):
         main(["convert", wide, str(folder)])
 
 
-def _moonlight(folder):
+def moonlight(folder):
     """With no MTP module, and a tiktoken vocabulary. It names remote code, which is not there to be run."""
     ids = {"bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 257}
     tiny.model(**FIELDS | ids | {"num_nextn_predict_layers": 0, "vocab_size": 258}).save_pretrained(folder)

@@ -20,7 +20,9 @@ FIELDS = {
 }
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["mla_moe.trainers", "mla_moe.modeling.kernels.cpu", "peft"])
+_CONTEXT.set_forkserver_preload(
+    ["mla_moe.trainers.sft", "mla_moe.trainers.grpo", "mla_moe.modeling.kernels.cpu", "peft"]
+)
 
 
 def saved(folder, **fields):

@@ -191,6 +191,7 @@ def test_a_given_tokenizer_is_used(corpus, folder, tmp_path):
         (None, ["--weights", 1, 2], "2 numbers"),
         (None, ["--weights", 0], "positive"),
         (None, ["--tokens", 0], "tokens must be at least 1"),
+        (None, ["--tokens", 10**15], "over 5,000,000 steps"),
         (None, ["--gradient_accumulation_steps", 2], "takes no gradient_accumulation_steps"),
         (None, ["--extend", "MODEL"], "max_length is 32"),
     ],

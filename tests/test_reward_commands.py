@@ -1,9 +1,13 @@
 """`mla-moe reward` and `mla-moe grpo`."""
 
+from contextlib import nullcontext
+
 import pytest
 import tiny
 from commands import last_log, train
 from endpoints import completion, serving
+from manual_files import moonlight
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from mla_moe.trainers.responders import LocalModel
@@ -78,3 +82,28 @@ def test_grpo_checks_its_rewards_before_it_loads_a_model(records, more, cause, t
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SystemExit, match=cause):
         train("grpo", tmp_path / "no" / "model", records, tmp_path / "out", *more)
+
+
+@pytest.mark.parametrize("command", ["sft", "reward", "grpo", "distill"])
+def test_each_command_takes_a_tokenizer_that_is_remote_code(command, tmp_path):
+    moonlight(model := tmp_path / "model")
+    more = {
+        "grpo": [*GROUPS, "--reward_funcs", "judge", "--judge", model, "--judge_max_new_tokens", 1],
+        "distill": ["--teacher", model, "--teacher_max_new_tokens", 1, "--attempts", 1],
+    }.get(command, [])
+    # A random teacher's replies are asked for, and then none is kept.
+    with pytest.raises(SystemExit, match="None of the teacher's") if command == "distill" else nullcontext():
+        train(command, model, pairs("a b") if command == "reward" else PROBLEMS, tmp_path / "out", *more)
+        assert (tmp_path / "out" / "tokenizer.json").exists()
+
+
+def test_an_adapter_is_trained_further_or_refused_with_the_reason(folder, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    train("sft", folder, PROBLEMS, first, "--use_peft", "--learning_rate", 0.1)
+    train("sft", first, PROBLEMS, second, "--learning_rate", 1e-4)
+    before, after = (load_file(each / "adapter_model.safetensors") for each in (first, second))
+    assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 1e-3
+    with pytest.raises(SystemExit, match="Leave out the LoRA"):
+        train("sft", first, PROBLEMS, tmp_path / "out", "--use_peft")
+    with pytest.raises(SystemExit, match="merge it first"):
+        train("reward", first, pairs("a"), tmp_path / "out")

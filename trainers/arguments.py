@@ -1,20 +1,42 @@
-"""A call to one of TRL's trainers, which ours look at before they pass it on."""
+"""A call to one of TRL's trainers, which ours complete before they pass it on."""
 
 import inspect
+from pathlib import Path
 from typing import Any
 
+from transformers import AutoModelForCausalLM
+from transformers.utils import ADAPTER_CONFIG_NAME
+
 from mla_moe.tokenization import load_tokenizer
+from mla_moe.tokenization.files import TOKENIZER_CONFIG
 
 
-def by_name(trainer: type, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-    return dict(inspect.signature(trainer).bind(*positional, **named).arguments)
+def completed(trainer: type, config_class: type, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    """Every argument by name, with a config and a tokenizer, and with an adapter's folder loaded."""
+    arguments = dict(inspect.signature(trainer).bind(*positional, **named).arguments)
+    args = arguments["args"] = arguments.get("args") or config_class()
+    given, options = arguments["model"], args.model_init_kwargs or {}
+    if is_adapter_folder(given):
+        if arguments.get("peft_config") is not None:
+            raise ValueError(f"{given} is an adapter, and training goes on with it. Leave out the LoRA settings.")
+        arguments["model"] = _with_adapter(given, options)
+        given = given if Path(given, TOKENIZER_CONFIG).is_file() else arguments["model"]
+    if arguments.get("processing_class") is None:
+        if not (source := given if isinstance(given, str) else given.config.name_or_path):
+            raise ValueError("The model was not loaded from a folder or the Hub, so pass a processing_class.")
+        hub_options = {name: options[name] for name in ("revision", "token") if name in options}
+        tokenizer = arguments["processing_class"] = load_tokenizer(source, **hub_options)
+        if hasattr(args, "num_generations"):  # as TRL sets them for rollouts
+            tokenizer.padding_side = tokenizer.truncation_side = "left"
+    return arguments
 
 
-def tokenizer_of(arguments: dict[str, Any]) -> Any:
-    """The given tokenizer, or else the model's own."""
-    if (given := arguments.get("processing_class")) is not None:
-        return given
-    model, options = arguments["model"], arguments["args"].model_init_kwargs or {}
-    if not (source := model if isinstance(model, str) else model.config.name_or_path):
-        raise ValueError("The model was not loaded from a folder or the Hub, so pass a processing_class.")
-    return load_tokenizer(source, **{name: options[name] for name in ("revision", "token") if name in options})
+def is_adapter_folder(model: object) -> bool:
+    return isinstance(model, str) and Path(model, ADAPTER_CONFIG_NAME).is_file()
+
+
+def _with_adapter(folder: str, options: dict[str, Any]) -> Any:
+    from peft import PeftConfig, PeftModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path, **options)
+    return PeftModelForCausalLM.from_pretrained(base, folder, is_trainable=True)

@@ -1,5 +1,6 @@
 """The demo's task: two-step sums such as 47 + 28 - 19, with worked answers and a rule reward."""
 
+import functools
 import random
 import re
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from mla_moe.tokenization import Conversation, encode_chats
 _NUMBER = re.compile(r"(?<![\d.])-?\d+(?:,\d{3})*(?:\.\d+)?")
 _OPERANDS = range(10, 50)
 _BATCH = 50
+_MOST_DRAWS = 10**6  # four times the count of all problems
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Problem:
         return [{"role": "assistant", "content": "\n".join(lines)}]
 
 
+@functools.cache
 def _is_held_out(left: int, right: int) -> bool:
     """A fixed fifth of all pairs of operands, in either order and under either sign."""
     return random.Random(f"{min(left, right)} {max(left, right)}").random() < 0.2
@@ -54,7 +57,7 @@ def problems(count: int, held_out: bool, seed: int = 0) -> list[Problem]:
     """Distinct problems. No step of a held-out problem has the operands of any step of a training problem."""
     rng = random.Random(seed)
     found: dict[Problem, None] = {}
-    for _ in range(1000 * count):
+    for _ in range(min(1000 * count, _MOST_DRAWS)):
         first, second, third = rng.choices(_OPERANDS, k=3)
         problem = Problem((first, second, third), (rng.choice("+-"), rng.choice("+-")))
         fits = all(result > 0 and _is_held_out(left, right) == held_out for left, _, right, result in problem.steps)

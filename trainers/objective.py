@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mla_moe.configuration.options import setting
 from mla_moe.modeling.objective import Objective
 from mla_moe.modeling.parallel.layout import TrainingLayout
 from mla_moe.modeling.sequences import Sequences
@@ -26,11 +27,11 @@ from mla_moe.trainers.resuming import ResumingTrainer
 class ObjectiveArguments(TrainingLayout):
     """Each of the first four here, where it is set, replaces the model config's field of the same name."""
 
-    mtp_loss_weight: float | None = field(default=None, metadata={"help": "Weight of the MTP loss."})
-    balance_loss_weight: float | None = field(default=None, metadata={"help": "Weight of the balance loss."})
-    bias_update_speed: float | None = field(default=None, metadata={"help": "Step of the routing bias."})
-    detach_mtp: bool | None = field(default=None, metadata={"help": "Keep MTP's gradient out of the trunk."})
-    fp8: bool = field(default=False, metadata={"help": "Train with FP8 products, fp32 weights and bf16 moments."})
+    mtp_loss_weight: float | None = setting(None, "Weight of the MTP loss.")
+    balance_loss_weight: float | None = setting(None, "Weight of the balance loss.")
+    bias_update_speed: float | None = setting(None, "Step of the routing bias.")
+    detach_mtp: bool | None = setting(None, "Keep MTP's gradient out of the trunk.")
+    fp8: bool = setting(False, "Train with FP8 products, fp32 weights and bf16 moments.")
 
 
 class ObjectiveTrainer(RecordingTrainer, ResumingTrainer, ParallelTrainer):

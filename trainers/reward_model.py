@@ -1,13 +1,14 @@
 """Training a reward model on preference pairs (§5.2.1): the trunk, with one score in place of the vocabulary."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import datasets
 import trl
 
-from mla_moe.trainers.arguments import by_name
+from mla_moe.configuration.options import setting
+from mla_moe.trainers.arguments import completed, is_adapter_folder
 from mla_moe.trainers.objective import ObjectiveTrainer
 
 logger = logging.getLogger(__name__)
@@ -17,16 +18,16 @@ logger = logging.getLogger(__name__)
 class RewardConfig(trl.RewardConfig):
     """TRL's `RewardConfig`, with `bias_update_speed`. The MTP and balance losses belong to next-token targets."""
 
-    bias_update_speed: float | None = field(default=None, metadata={"help": "Step of the routing bias."})
+    bias_update_speed: float | None = setting(None, "Step of the routing bias.")
 
 
 class RewardTrainer(ObjectiveTrainer, trl.RewardTrainer):
     """TRL's `RewardTrainer`, which also balances the experts and takes our safe steps."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
-        arguments = by_name(trl.RewardTrainer, positional, named)
-        arguments["args"] = arguments.get("args") or RewardConfig()
-        super().__init__(**arguments)
+        if is_adapter_folder(model := named.get("model", *positional[:1])):
+            raise ValueError(f"{model} is an adapter. A reward model starts from a whole one, so merge it first.")
+        super().__init__(**completed(trl.RewardTrainer, RewardConfig, positional, named))
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         prepared = super()._prepare_dataset(dataset, processing_class, args, dataset_name)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 from unittest import mock
@@ -16,10 +16,11 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from trl.data_utils import is_conversational, is_conversational_from_value
 
+from mla_moe.configuration.options import setting
 from mla_moe.modeling.sequences import IGNORED, Sequences
 from mla_moe.tokenization import use_deepseek_chat
 from mla_moe.tokenization.deepseek import has_deepseek_roles
-from mla_moe.trainers.arguments import by_name, tokenizer_of
+from mla_moe.trainers.arguments import completed
 from mla_moe.trainers.balancing import backbone_of
 from mla_moe.trainers.objective import ObjectiveArguments, ObjectiveTrainer
 
@@ -39,26 +40,22 @@ _LOGGED = {
 class SFTConfig(ObjectiveArguments, trl.SFTConfig):
     """TRL's `SFTConfig`, with the objective's settings and those of a parallel layout."""
 
-    mtp_only: bool = field(
-        default=False,
-        metadata={"help": "Train only the MTP modules, on the model's own predictions. Adds one if there is none."},
+    mtp_only: bool = setting(
+        False, "Train only the MTP modules, on the model's own predictions. Adds one if there is none."
     )
-    deepseek_chat: bool = field(
-        default=False,
-        metadata={"help": "Replace the chat template with ours, which keeps reasoning and marks assistant turns."},
+    deepseek_chat: bool = setting(
+        False, "Replace the chat template with ours, which keeps reasoning and marks assistant turns."
     )
 
 
-def _tokenizer(arguments: dict[str, Any]) -> Any:
-    """The given tokenizer or the model's own, with our chat template where that is asked for or there is none."""
-    args, tokenizer = arguments["args"], tokenizer_of(arguments)
+def _choose_template(tokenizer: Any, args: Any, dataset: Any) -> None:
+    """Ours, where it is asked for, or where chats need one and there is none."""
     wants_ours = getattr(args, "deepseek_chat", False)
     if not (wants_ours or tokenizer.chat_template) and has_deepseek_roles(tokenizer):
-        record: dict[str, Any] = next(iter(arguments.get("train_dataset") or ()), {})
+        record: dict[str, Any] = next(iter(dataset or ()), {})
         wants_ours = is_conversational(record) or is_conversational_from_value(record)
     if wants_ours:
         use_deepseek_chat(tokenizer)
-    return tokenizer
 
 
 def _has_target(example: dict[str, Any]) -> bool:
@@ -91,10 +88,9 @@ class SFTTrainer(ObjectiveTrainer, trl.SFTTrainer):
     """TRL's `SFTTrainer`, which also trains the MTP modules and balances the experts."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
-        arguments = by_name(trl.SFTTrainer, positional, named)
-        args = arguments["args"] = arguments.get("args") or SFTConfig()
-        self.mtp_only = getattr(args, "mtp_only", False)
-        arguments["processing_class"] = _tokenizer(arguments)
+        arguments = completed(trl.SFTTrainer, SFTConfig, positional, named)
+        self.mtp_only = getattr(arguments["args"], "mtp_only", False)
+        _choose_template(arguments["processing_class"], arguments["args"], arguments.get("train_dataset"))
         super().__init__(**arguments)
         if self.layout.pipeline_parallel > 1 and (self.mtp_only or self._has_own_loss()):
             raise ValueError("A pipeline trains on the objective itself: it takes no mtp_only and no other loss.")

@@ -4,14 +4,11 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import ADAPTER_CONFIG_NAME
+from transformers import PreTrainedModel
 
 
 def frozen_copy(model: PreTrainedModel) -> PreTrainedModel:
@@ -20,20 +17,6 @@ def frozen_copy(model: PreTrainedModel) -> PreTrainedModel:
         frozen = type(model)(copy.deepcopy(model.config))
     frozen.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
     return frozen.requires_grad_(False).eval()
-
-
-def is_adapter_folder(model: object) -> bool:
-    return isinstance(model, str) and Path(model, ADAPTER_CONFIG_NAME).is_file()
-
-
-def load_adapter(folder: str, options: dict[str, Any] | None) -> Any:
-    """The base model with this adapter, to train on."""
-    from peft import PeftConfig, PeftModelForCausalLM
-
-    base = AutoModelForCausalLM.from_pretrained(
-        PeftConfig.from_pretrained(folder).base_model_name_or_path, **options or {}
-    )
-    return PeftModelForCausalLM.from_pretrained(base, folder, is_trainable=True)
 
 
 class StartingAdapter:

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -15,8 +15,9 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from trl.trainer import grpo_trainer
 
+from mla_moe.configuration.options import setting
 from mla_moe.modeling.sequences import IGNORED
-from mla_moe.trainers.arguments import by_name, tokenizer_of
+from mla_moe.trainers.arguments import completed
 from mla_moe.trainers.balancing import backbone_of
 from mla_moe.trainers.grpo import reference
 from mla_moe.trainers.grpo.blame import blaming
@@ -30,14 +31,12 @@ logger = transformers.logging.get_logger(__name__)
 class GRPOConfig(ObjectiveArguments, trl.GRPOConfig):
     """TRL's `GRPOConfig`, with the published objective as the default, and the settings of `ObjectiveArguments`."""
 
-    beta: float = field(default=0.04, metadata={"help": "Weight of the KL term against the reference."})
-    loss_type: str = field(default="grpo", metadata={"help": "One of TRL's variants of the objective."})
-    use_bias_correction_kl: bool = field(default=False, metadata={"help": "Multiply the KL term by the ratio."})
-    detach_mtp: bool | None = field(default=True, metadata={"help": "Keep MTP's gradient out of the policy."})
-    whole_output: bool = field(
-        default=False, metadata={"help": "Take the ratio and the KL term for a whole output, as DeepSeek-V3 does."}
-    )
-    routing_replay: bool = field(default=True, metadata={"help": "Train on the experts that the rollout chose."})
+    beta: float = setting(0.04, "Weight of the KL term against the reference.")
+    loss_type: str = setting("grpo", "One of TRL's variants of the objective.")
+    use_bias_correction_kl: bool = setting(False, "Multiply the KL term by the ratio.")
+    detach_mtp: bool | None = setting(True, "Keep MTP's gradient out of the policy.")
+    whole_output: bool = setting(False, "Take the ratio and the KL term for a whole output, as DeepSeek-V3 does.")
+    routing_replay: bool = setting(True, "Train on the experts that the rollout chose.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,20 +48,15 @@ class GRPOTrainer(ObjectiveTrainer, trl.GRPOTrainer):
     """TRL's `GRPOTrainer`. It computes a group's prompt once, replays the routing, and keeps MTP learning."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
-        arguments = by_name(trl.GRPOTrainer, positional, named)
-        model, args = arguments["model"], arguments.get("args") or GRPOConfig()
-        if reference.is_adapter_folder(model):
-            model = reference.load_adapter(model, args.model_init_kwargs)
-        if arguments.get("processing_class") is None:
-            tokenizer = arguments["processing_class"] = tokenizer_of(arguments | {"args": args})
-            tokenizer.padding_side = tokenizer.truncation_side = "left"
+        arguments = completed(trl.GRPOTrainer, GRPOConfig, positional, named)
+        model = arguments["model"]
         replaced: dict[str, Any] = {"is_adapter_zero_initialized": lambda _: True}  # so that it adds no second adapter
         # TRL would ask any one of a record's prompt, completion, messages, chosen and rejected.
         replaced["is_conversational"] = lambda record: trl.is_conversational({"prompt": record.get("prompt")})
         if not isinstance(model, str):  # TRL would reload the reference from a path, and miss what has happened since
             replaced["create_model_from_path"] = lambda *_, **__: reference.frozen_copy(model)
         with mock.patch.multiple(grpo_trainer, **replaced):
-            super().__init__(**arguments | {"model": model, "args": args})
+            super().__init__(**arguments)
         self._start = reference.StartingAdapter(self.model) if self.beta and is_peft_model(self.model) else None
         self.reward_funcs: list[Any] = list(map(blaming, self.reward_funcs, self.reward_func_names))
         self._experts: dict[bool, RolloutExperts] = defaultdict(RolloutExperts)  # for training, and for evaluation

@@ -12,6 +12,7 @@ from mla_moe.trainers.objective import ObjectiveArguments
 from mla_moe.trainers.pretraining.schedule import Step, extension_steps, pretraining_steps
 
 _FROM_PRESET = "max_length batch_size per_device_train_batch_size learning_rate warmup_steps bias_update_speed"
+_MOST_STEPS = 5_000_000  # each is planned ahead. The paper took about 240,000.
 # The recipe decides these, or has no place for them.
 _FIXED = ("gradient_accumulation_steps", "lr_scheduler_type", "num_train_epochs", "auto_find_batch_size", "deepspeed")
 
@@ -21,9 +22,7 @@ class PretrainConfig(ObjectiveArguments, TrainingArguments):
     """transformers' `TrainingArguments`, with the paper's optimizer. A scheduled setting holds its peak value."""
 
     preset: str = setting("tiny", f"One of {', '.join(PRESETS)}.")
-    model_init_kwargs: dict[str, Any] | str | None = field(
-        default=None, metadata={"help": "Fields of the model's config to change, as JSON."}
-    )
+    model_init_kwargs: dict[str, Any] | str | None = setting(None, "Fields of the model's config to change, as JSON.")
     tokens: int = setting(None, "Tokens to train on. The schedules scale to this.")
     max_length: int = setting(None, "Tokens in a row, before any extension.")
     batch_size: int = setting(None, "Rows in a step over all devices, once the ramp has ended.")
@@ -75,6 +74,8 @@ class PretrainConfig(ObjectiveArguments, TrainingArguments):
         for name, least in {"tokens": 1, "max_length": 16, "batch_size": 1, "per_device_train_batch_size": 1}.items():
             if getattr(self, name) < least:
                 raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}.")
+        if self.tokens > _MOST_STEPS * self.batch_size * self.max_length:
+            raise ValueError(f"{self.tokens:,} tokens would take over {_MOST_STEPS:,} steps. Raise batch_size.")
         for name in ("fim_rate", "newline_split_rate", "ema_decay"):
             if not 0 <= (getattr(self, name) or 0) <= 1:
                 raise ValueError(f"{name} must be from 0 to 1, not {getattr(self, name)}.")

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import psutil
 import torch
+from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from mla_moe.configuration import MlaMoeConfig
@@ -89,7 +90,8 @@ def _sample(sources: Sequence[Source], characters: int, seed: int) -> Iterator[s
 
 def new_tokenizer(sources: Sequence[Source], vocab_size: int, seed: int) -> PreTrainedTokenizerBase:
     """Trained on a sample with the sources' mix, whose size does not grow with the corpus."""
-    return train_tokenizer(_sample(sources, _SAMPLE_CHARACTERS_PER_TOKEN * vocab_size, seed), vocab_size)
+    sample = _sample(sources, _SAMPLE_CHARACTERS_PER_TOKEN * vocab_size, seed)
+    return train_tokenizer(tqdm(sample, "Training a tokenizer", unit=" documents"), vocab_size)
 
 
 def document_encoder(tokenizer: PreTrainedTokenizerBase, args: PretrainConfig) -> DocumentEncoder:

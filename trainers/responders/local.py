@@ -9,14 +9,13 @@ import torch
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
-    AutoTokenizer,
     BatchEncoding,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
-from mla_moe.tokenization import Conversation, encode_chats
+from mla_moe.tokenization import Conversation, encode_chats, load_tokenizer
 from mla_moe.trainers.control_tokens import ControlTokens
 from mla_moe.trainers.reasoning import with_reasoning
 from mla_moe.trainers.responders.replies import Reply, Sampling
@@ -41,7 +40,7 @@ class LocalModel:
         fields, _ = PreTrainedConfig.get_config_dict(source)
         auto_class = AutoModelForSeq2SeqLM if fields.get("is_encoder_decoder") else AutoModelForCausalLM
         model = auto_class.from_pretrained(source, trust_remote_code=False).to(device)
-        return cls(model, AutoTokenizer.from_pretrained(source, trust_remote_code=False), sampling)
+        return cls(model, load_tokenizer(source), sampling)
 
     def __call__(self, conversations: Sequence[Conversation]) -> Iterator[tuple[int, Reply]]:
         size = self.sampling.batch_size

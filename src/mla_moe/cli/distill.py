@@ -7,11 +7,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, set_seed
+from transformers import set_seed
 
 from mla_moe.cli.sources import RewardOptions, open_responder
 from mla_moe.cli.training import TrainingJob
-from mla_moe.tokenization import Conversation
+from mla_moe.configuration.options import setting
+from mla_moe.tokenization import Conversation, load_tokenizer
 from mla_moe.trainers import SFTConfig, SFTTrainer
 from mla_moe.trainers.distillation import Distiller, ReplyLog, SampleEncoder
 from mla_moe.trainers.responders import Endpoint, Reply, Responder, Sampling
@@ -22,16 +23,16 @@ REPLIES, SAMPLES = "replies.jsonl", "samples.jsonl"
 @dataclass
 class TeacherOptions:
     teacher: str = field(metadata={"help": "Folder, hub id, or the URL of an OpenAI-compatible endpoint."})
-    teacher_model: str | None = field(default=None, metadata={"help": "The model's name at the URL."})
-    teacher_key_env: str | None = field(default=None, metadata={"help": "Environment variable with the URL's key."})
+    teacher_model: str | None = setting(None, "The model's name at the URL.")
+    teacher_key_env: str | None = setting(None, "Environment variable with the URL's key.")
     teacher_max_new_tokens: int = Sampling.max_new_tokens
     teacher_temperature: float = Sampling.temperature
     teacher_batch_size: int = Sampling.batch_size
     teacher_timeout: float = Endpoint.timeout
     teacher_retries: int = Endpoint.retries
-    attempts: int = field(default=Distiller.attempts, metadata={"help": "Most replies to ask for, per problem."})
+    attempts: int = setting(Distiller.attempts, "Most replies to ask for, per problem.")
     system_prompt: str = Distiller.system_prompt
-    samples_only: bool = field(default=False, metadata={"help": "Stop before the fine-tuning."})
+    samples_only: bool = setting(False, "Stop before the fine-tuning.")
 
 
 class _Teacher:
@@ -63,7 +64,7 @@ def run(**flags: Any) -> None:
     job.protect(teaching.teacher, "the teacher")
     records = job.records("grpo")
     checks = [rewards.function(name, records.column_names) for name in rewards.names(records.column_names)]
-    encoder = SampleEncoder(AutoTokenizer.from_pretrained(job.model, trust_remote_code=False))
+    encoder = SampleEncoder(load_tokenizer(job.model))
     peft_config = options.peft_config()
     job.drop_old_checkpoints(args)  # now, since the run may be stopped and resumed before it trains
 

@@ -1,12 +1,13 @@
 """`mla-moe grpo`"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mla_moe.cli.sources import RewardOptions, open_responder
 from mla_moe.cli.training import TrainingJob
+from mla_moe.configuration.options import setting
 from mla_moe.tokenization import Conversation
 from mla_moe.trainers import GRPOConfig, GRPOTrainer
 from mla_moe.trainers.responders import LocalModel, Reply, Responder, Sampling
@@ -15,9 +16,9 @@ from mla_moe.trainers.rewards import Judge
 
 @dataclass
 class JudgeOptions:
-    judge: str | None = field(default=None, metadata={"help": "Folder, hub id or URL. Unset, the policy judges."})
-    judge_model: str | None = field(default=None, metadata={"help": "The model's name at the URL."})
-    judge_key_env: str | None = field(default=None, metadata={"help": "Environment variable with the URL's key."})
+    judge: str | None = setting(None, "Folder, hub id or URL. Unset, the policy judges.")
+    judge_model: str | None = setting(None, "The model's name at the URL.")
+    judge_key_env: str | None = setting(None, "Environment variable with the URL's key.")
     judge_votes: int = Judge.votes
     judge_principles: str = Judge.principles
     judge_max_new_tokens: int = 512

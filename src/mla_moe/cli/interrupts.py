@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers import Trainer, TrainerCallback
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -26,7 +27,9 @@ class _SaveAndStop(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # The ranks get the signal at different moments, and must all save the same step.
-        votes = self.accelerator.reduce(torch.tensor(int(self.is_asked), device=args.device), "sum")
+        votes = torch.tensor(int(self.is_asked), device=args.device)
+        if dist.is_initialized():
+            dist.all_reduce(votes)
         self.is_stopping = bool(votes) and not control.should_training_stop
         control.should_save |= self.is_stopping
 

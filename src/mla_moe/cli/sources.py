@@ -5,12 +5,13 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mla_moe.configuration.options import setting
 from mla_moe.trainers.responders import Endpoint, LocalModel, Responder, Sampling
 from mla_moe.trainers.rewards import (
     Limits,
@@ -29,7 +30,7 @@ _FORMATS = {"think_format": think_format_reward, "boxed_format": boxed_format_re
 
 @dataclass
 class RewardOptions:
-    reward_funcs: list[str] | None = field(default=None, metadata={"help": "Names of rewards, or import paths."})
+    reward_funcs: list[str] | None = setting(None, "Names of rewards, or import paths.")
     code_seconds: float = Limits.seconds
     code_memory_mib: int = Limits.memory // 2**20
 

@@ -15,6 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from mla_moe.cli.interrupts import saving_on_interrupt
 from mla_moe.cli.settings import parse_settings
+from mla_moe.configuration.options import setting
 from mla_moe.hub_upload import model_folder, refuse_full_folder
 from mla_moe.trainers.data import Records
 from mla_moe.trainers.resuming import last_whole_checkpoint
@@ -23,7 +24,7 @@ from mla_moe.trainers.resuming import last_whole_checkpoint
 @dataclass
 class ModelOptions:
     dtype: str = field(default="auto", metadata={"choices": ["auto", "bfloat16", "float32"]})
-    use_peft: bool = field(default=False, metadata={"help": "Train a LoRA adapter."})
+    use_peft: bool = setting(False, "Train a LoRA adapter.")
     lora_r: int = 16
     lora_alpha: int = 32
     lora_target_modules: list[str] | None = None
