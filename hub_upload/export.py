@@ -10,20 +10,14 @@ from typing import Any
 
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, GenerationConfig
-from transformers.utils import (
-    ADAPTER_CONFIG_NAME,
-    ADAPTER_SAFE_WEIGHTS_NAME,
-    CONFIG_NAME,
-    GENERATION_CONFIG_NAME,
-    SAFE_WEIGHTS_INDEX_NAME,
-    SAFE_WEIGHTS_NAME,
-)
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.configuration.settings import encode_settings, read_settings
 from mla_moe.hub_upload.card import model_card
 from mla_moe.hub_upload.lineage import CARD_FILE, Lineage, trace_lineage
 from mla_moe.hub_upload.remote_code import remote_code
+from mla_moe.modeling.shards import existing, index_in, shards_in
 from mla_moe.modeling.stored import StoredTensors
 from mla_moe.tokenization.files import TOKENIZER_CONFIG, tokenizer_files
 
@@ -58,17 +52,18 @@ def export(
     is_model, is_adapter = (folder / CONFIG_NAME).is_file(), (folder / ADAPTER_CONFIG_NAME).is_file()
     if not (is_model or is_adapter):
         raise FileNotFoundError(f"{folder} is not a folder with a {CONFIG_NAME} or an {ADAPTER_CONFIG_NAME}.")
-    weights = (_shards(folder) if is_model else []) + ([ADAPTER_SAFE_WEIGHTS_NAME] if is_adapter else [])
-    if absent := [name for name in weights if not (folder / name).is_file()]:
-        raise FileNotFoundError(f"{folder} lacks {', '.join(absent)}. Only weights in safetensors are published.")
-    tensors = StoredTensors(str(folder / name) for name in weights if name != SAFE_WEIGHTS_INDEX_NAME)
+    weights = shards_in(folder) if is_model else []
+    weights += existing(folder, ADAPTER_SAFE_WEIGHTS_NAME) if is_adapter else []
+    tensors = StoredTensors(weights)
 
-    files: dict[str, Path | bytes] = {name: folder / name for name in weights}
+    files: dict[str, Path | bytes] = {path.name: path for path in map(Path, weights)}
     settings: dict[str, dict[str, Any]] = {}
     if is_model:
         config = _config(folder)
         auto_map, code = remote_code(config.model_type)
         files |= code
+        if index := index_in(folder):
+            files[index.name] = index
         settings[CONFIG_NAME] = _public(json.loads(config.to_json_string())) | {"auto_map": auto_map}
         generation = read_settings(folder / GENERATION_CONFIG_NAME)
         settings[GENERATION_CONFIG_NAME] = _public(
@@ -86,17 +81,6 @@ def export(
     card = model_card(repo, settings.get(CONFIG_NAME, {}), settings.get(ADAPTER_CONFIG_NAME, {}), tensors, lineage)
     files |= tokenizer | lineage.licence_files | {name: encode_settings(each) for name, each in settings.items()}
     return Export(files | {CARD_FILE: card.encode()}, lineage.base_model)
-
-
-def _shards(folder: Path) -> list[str]:
-    """The files that transformers would load, which prefers a single one to an index."""
-    index = folder / SAFE_WEIGHTS_INDEX_NAME
-    if (folder / SAFE_WEIGHTS_NAME).is_file() or not index.is_file():
-        return [SAFE_WEIGHTS_NAME]
-    shards = sorted(set(read_settings(index).get("weight_map", {}).values()))
-    if not shards or any(Path(name).name != name for name in shards):
-        raise ValueError(f"The weight_map of {index} must name files in its own folder.")
-    return [*shards, index.name]
 
 
 def _config(folder: Path) -> MlaMoeConfig:

@@ -16,7 +16,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from mla_moe import MlaMoeConfig, MlaMoeForCausalLM
 from mla_moe.cli import main
 from mla_moe.configuration.quantization import is_projection
-from mla_moe.hub_upload import fp8 as conversion
+from mla_moe.modeling import shards
 from mla_moe.modeling.checkpoint import mtp_copies, stacking
 from mla_moe.modeling.layers import is_bare
 from mla_moe.modeling.quantizer import scalable_modules
@@ -164,7 +164,7 @@ def test_another_format_is_named(settings, named, pair):
 def test_convert_goes_to_bf16_and_back(power_of_two, tmp_path):
     source, wide = scaled.write_pair(tmp_path / "fp8", tmp_path / "wide", torch.bfloat16)
     bf16, back = tmp_path / "bf16", tmp_path / "back"
-    with mock.patch.object(conversion, "SHARD_BYTES", 150_000):
+    with mock.patch.object(shards, "SHARD_BYTES", 150_000):
         convert(source, bf16)
         convert(bf16, back, *["--power-of-two-scales"] * power_of_two)
     assert bits(stored(bf16)) == bits(stored(wide)) and config_of(bf16) == config_of(wide)

@@ -17,7 +17,8 @@ from mla_moe.modeling.parallel.reading import read_piece
 from mla_moe.modeling.parallel.redundancy import rank_loads, replace_experts
 from mla_moe.modeling.parallel.sharding import gather_ends, release_ends
 from mla_moe.modeling.parallel.writing import write_model
-from mla_moe.modeling.stored import StoredTensors, shards_in
+from mla_moe.modeling.shards import shards_in
+from mla_moe.modeling.stored import StoredTensors
 
 
 class Part:

@@ -4,7 +4,6 @@ Experts are written by a rank that holds them. Each other tensor is put together
 to write those. So no rank ever has more than its own part and one file.
 """
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from mla_moe.modeling.checkpoint import copy_names
 from mla_moe.modeling.kernels.fp8 import FP8
@@ -24,29 +21,9 @@ from mla_moe.modeling.mtp import EMBEDDING_COPY, HEAD_COPY
 from mla_moe.modeling.parallel.grid import Grid
 from mla_moe.modeling.parallel.pieces import Piece, layer_of
 from mla_moe.modeling.parallel.reading import renumbered
+from mla_moe.modeling.shards import ShardWriter, publish
 
-FILE_BYTES = 2 * 10**9
 _COPIES = {"model.embed_tokens.weight": EMBEDDING_COPY, "lm_head.weight": HEAD_COPY}
-
-
-class _Files:
-    """One rank's files, under names that nothing loads."""
-
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.folder, self.rank, self.waiting, self.bytes = folder, rank, dict[str, Tensor](), 0
-        self.written: dict[str, dict[str, int]] = {}
-
-    def add(self, name: str, tensor: Tensor) -> None:
-        if self.bytes + tensor.nbytes > FILE_BYTES:
-            self.flush()
-        self.waiting[name], self.bytes = tensor.cpu(), self.bytes + tensor.nbytes
-
-    def flush(self) -> None:
-        if self.waiting:
-            file = f"partial-{self.rank}-{len(self.written)}"
-            save_file(self.waiting, self.folder / file, {"format": "pt"})
-            self.written[file] = {name: tensor.nbytes for name, tensor in self.waiting.items()}
-            self.waiting, self.bytes = {}, 0
 
 
 def _whole(piece: Piece, tensor: Tensor, grid: Grid) -> Tensor:
@@ -66,40 +43,27 @@ def write_model(
     if grid.world.sum(torch.tensor(sum(each.dtype is FP8 for each in tensors.values()), device=grid.device)):
         raise ValueError("A spread model with FP8 weights cannot be saved. Those never change: save its adapter.")
     folder.mkdir(parents=True, exist_ok=True)
-    files = _Files(folder, grid.world.index)
+    writer = ShardWriter(folder, grid.world.index)
     for name, piece in pieces.items():
         turn, (module, _, stack) = layer_of(name) or 0, name.rpartition(".")
         if piece.cut.axis == "expert":
             holders = grid.holders["expert", piece.sharded]
             for part, view in released_views(stack, tensors[name]) if turn % len(holders) == holders.index else ():
-                files.add(f"{module}.{renumbered(part, piece)}", view)
+                writer.add({f"{module}.{renumbered(part, piece)}": view})
             continue
         whole = _whole(piece, tensors[name], grid)
         if turn % len(grid.stage) == grid.stage.index:
-            files.add(name, whole)
+            writer.add({name: whole})
             for copy in (_COPIES[each] for each in piece.names if each in _COPIES):
                 for copy_name in copy_names(model, copy):
-                    files.add(f"model.{copy_name}", whole.clone())
-    files.flush()
-    written: list[Any] = [files.written] * len(grid.world)
+                    writer.add({f"model.{copy_name}": whole})
+    written: list[Any] = [writer.flush()] * len(grid.world)
     if len(grid.world) > 1:
-        dist.all_gather_object(written, files.written, grid.world.group)
+        dist.all_gather_object(written, writer.written, grid.world.group)
     if grid.world.index == 0:
-        _publish(model, {file: sizes for own in written for file, sizes in own.items()}, folder)
+        publish(folder, {file: sizes for own in written for file, sizes in own.items()})
+        model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        model.config.dtype = model.dtype
+        model.generation_config.save_pretrained(folder)
+        model.config.save_pretrained(folder)
     grid.wait_for_all()
-
-
-def _publish(model: PreTrainedModel, files: dict[str, dict[str, int]], folder: Path) -> None:
-    for old in (folder / SAFE_WEIGHTS_NAME, *folder.glob("model-*-of-*.safetensors")):
-        old.unlink(missing_ok=True)
-    weight_map: dict[str, str] = {}
-    for number, (file, sizes) in enumerate(files.items(), 1):
-        name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        (folder / file).rename(folder / name)
-        weight_map |= dict.fromkeys(sizes, name)
-    index = {"metadata": {"total_size": sum(sum(sizes.values()) for sizes in files.values())}, "weight_map": weight_map}
-    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-    model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    model.config.dtype = model.dtype
-    model.generation_config.save_pretrained(folder)
-    model.config.save_pretrained(folder)
