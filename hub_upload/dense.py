@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import has_file
+from transformers.utils.logging import tqdm
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling.heads import MlaMoeForCausalLM
@@ -43,7 +44,8 @@ def convert_dense(source: str, folder: Path, experts: int = 8, top_k: int = 2) -
         model = MlaMoeForCausalLM(config).to(dense.dtype)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        for layer, dense_layer in zip(model.model.layers, dense.model.layers, strict=True):
+        layers = tqdm(model.model.layers, desc="Converting", unit="layer")
+        for layer, dense_layer in zip(layers, dense.model.layers, strict=True):
             layer.load_state_dict(_layer_weights(dense_layer, config, layer.is_moe), assign=True)
         model.model.embed_tokens.weight = dense.model.embed_tokens.weight
         model.model.norm.weight = dense.model.norm.weight

@@ -5,12 +5,15 @@ import logging
 import re
 import shutil
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from huggingface_hub.utils import validate_repo_id
+from tqdm.utils import CallbackIOWrapper
 from transformers import AutoConfig, GenerationConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils.logging import tqdm
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.configuration.settings import encode_settings, read_settings
@@ -27,6 +30,7 @@ _LOCAL_KEY = re.compile(r"_(path|file|dir|folder)$|^(hub_|hf_|auth_|use_auth_)?t
 _VOCABULARY_KEY = re.compile(r"token|template|stop_strings")  # whose text may look like a path
 _ACCESS_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
 _UNNAMED_REPO = "my-name/my-model"
+_COPY_BYTES = 2**20
 
 
 @dataclass
@@ -35,12 +39,13 @@ class Export:
     base_model: str | None
 
     def write(self, folder: Path) -> None:
-        for name, content in self.files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, Path):
-                shutil.copyfile(content, folder / name)
-            else:
-                (folder / name).write_bytes(content)
+        sizes = (each.stat().st_size if isinstance(each, Path) else len(each) for each in self.files.values())
+        with tqdm(desc="Writing", total=sum(sizes), unit="B", unit_scale=True) as progress:
+            for name, content in self.files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                source = content.open("rb") if isinstance(content, Path) else BytesIO(content)
+                with source, (folder / name).open("wb") as target:
+                    shutil.copyfileobj(source, CallbackIOWrapper(progress.update, target, "write"), _COPY_BYTES)
 
 
 def export(

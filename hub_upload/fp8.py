@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+from transformers.utils.logging import tqdm
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.configuration.quantization import FP8_METHOD, SCALE_SUFFIX, fp8_settings, is_projection, settings_of
@@ -54,7 +54,7 @@ def _write_shards(stored: StoredTensors, folder: Path, to_fp8: bool, power_of_tw
         return {full_name: stored.tensor(name)}
 
     writer = ShardWriter(folder)
-    for name in tqdm(stored.slices, desc="Converting", disable=None):
+    for name in tqdm(stored.slices, desc="Converting", unit="tensor"):
         if not name.endswith(SCALE_SUFFIX):
             writer.add(converted(name))
     publish(folder, writer.flush())

@@ -216,3 +216,15 @@ def test_every_generated_file_imports(folder, tmp_path):
     assert not [name for name in sent if name.endswith(".py") and b'"mla_moe.modeling' in sent[name]]
     script = f"import sys; sys.modules['mla_moe'] = None; import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)
+
+
+def test_progress_is_shown(sharded, tmp_path, capsys):
+    tiny.dense(tmp_path / "dense")
+    for words, bar in [
+        (["convert", tmp_path / "dense", tmp_path / "converted"], "Converting: 100%"),
+        (["convert", sharded, tmp_path / "fp8"], "Converting: 100%"),
+        (["upload", sharded, "--dry-run", tmp_path / "preview"], "Writing: 100%"),
+        (["upload", sharded, "me/tiny"], "LFS files: 100%"),
+    ]:
+        main(list(map(str, words)))
+        assert bar in capsys.readouterr().err

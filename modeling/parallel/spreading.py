@@ -10,6 +10,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers.utils.logging import tqdm
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling.checkpoint import hollow, is_hollow
@@ -166,7 +167,7 @@ def _fill(part: Part, outs: dict[str, Tensor]) -> None:
     if (stored := vars(part.model).pop("unread", None)) is None:
         draw_pieces(part.model, part.pieces, outs)
         return
-    for name, out in outs.items():
+    for name, out in tqdm(outs.items(), desc="Reading this rank's part", disable=part.grid.world.index > 0):
         read_piece(part.model, stored, part.pieces[name], out)
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
 
 from mla_moe.modeling.checkpoint import copy_names
 from mla_moe.modeling.kernels.fp8 import FP8
@@ -44,7 +45,7 @@ def write_model(
         raise ValueError("A spread model with FP8 weights cannot be saved. Those never change: save its adapter.")
     folder.mkdir(parents=True, exist_ok=True)
     writer = ShardWriter(folder, grid.world.index)
-    for name, piece in pieces.items():
+    for name, piece in tqdm(pieces.items(), desc="Writing this rank's part", disable=grid.world.index > 0):
         turn, (module, _, stack) = layer_of(name) or 0, name.rpartition(".")
         if piece.cut.axis == "expert":
             holders = grid.holders["expert", piece.sharded]
