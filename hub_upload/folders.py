@@ -46,8 +46,9 @@ def model_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
             for pattern in (*MODEL_FILES, *TOKENIZER_FILES, RECORD_FILE):
                 for old in folder.glob(pattern):
                     old.unlink()
-            for new in sorted(Path(staging).iterdir(), key=lambda path: path.name in _CONFIGS):
-                new.replace(folder / new.name)
+            for new in sorted(filter(Path.is_file, Path(staging).rglob("*")), key=lambda path: path.name in _CONFIGS):
+                (place := folder / new.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
+                new.replace(place)
     finally:
         if not existed and not any(folder.iterdir()):
             folder.rmdir()

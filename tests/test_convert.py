@@ -98,6 +98,18 @@ def test_a_failed_write_leaves_the_old_model(failure, folder):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+def test_overwriting_reaches_into_subfolders(folder):
+    (folder / "ema").mkdir()
+    for name in ("ema/config.json", "ema/notes.txt"):
+        (folder / name).write_text("old")
+    with model_folder(folder, overwrite=True) as staging:
+        for name in ("config.json", "ema/config.json", "more/config.json"):
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_text("new")
+    found = {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*.*")}
+    assert found == {"config.json": "new", "ema/config.json": "new", "more/config.json": "new", "ema/notes.txt": "old"}
+
+
 @pytest.mark.hub
 def test_a_real_model_keeps_its_function_and_learns(tmp_path):
     convert(DEMO_SOURCE, tmp_path)
