@@ -13,6 +13,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
@@ -33,7 +34,9 @@ _MARGIN, _MIN_LENGTH = 64, 2**14
 
 def convert_dense(source: str, folder: Path, experts: int = 8, top_k: int = 2) -> None:
     """Write the converted model, with the source's tokenizer, to `folder`."""
-    _refuse_inexact(source, AutoConfig.from_pretrained(source, trust_remote_code=False))
+    source_config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    _refuse_inexact(source, source_config)
+    _check_experts(source_config, experts, top_k)
     StoredTensors(str(shard) for shard in Path(source).glob("model*.safetensors"))  # names a damaged shard
     dense, report = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True)
     if report["missing_keys"]:
@@ -78,6 +81,15 @@ def _refuse_inexact(source: str, config: PreTrainedConfig) -> None:
     else:
         return
     raise ValueError(f"{source} cannot be converted exactly: {reason}.")
+
+
+def _check_experts(source: PreTrainedConfig, experts: int, top_k: int) -> None:
+    """Before the source is read. The MTP module has as many experts as the first layer lacks."""
+    if top_k > experts:
+        raise ValueError(f"--top-k ({top_k}) must not exceed --experts ({experts}).")
+    numbers = source.num_hidden_layers * 3 * source.hidden_size * _expert_width(source.intermediate_size)
+    if experts > (most := psutil.virtual_memory().total // (numbers * (source.dtype or torch.bfloat16).itemsize)):
+        raise ValueError(f"--experts is {experts:,}, and {most:,} in each layer would fill this machine's memory.")
 
 
 def _config(dense: PreTrainedModel, experts: int, top_k: int) -> MlaMoeConfig:

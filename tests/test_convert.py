@@ -64,6 +64,16 @@ def test_an_inexact_source_is_refused_with_the_reason(fields, reason, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"), [(["--experts", 10**12], "machine's memory"), (["--top-k", 9], r"exceed --experts \(8\)")]
+)
+def test_impossible_experts_are_refused_before_any_weight_is_read(flags, words, tmp_path):
+    tiny.dense(tmp_path / "source")
+    (tmp_path / "source" / "model.safetensors").write_bytes(b"no weights")
+    with pytest.raises(SystemExit, match=words):
+        convert(tmp_path / "source", tmp_path / "out", *flags)
+
+
 def test_a_damaged_source_is_named(tmp_path):
     tiny.dense(tmp_path / "source")
     shard = tmp_path / "source" / "model.safetensors"

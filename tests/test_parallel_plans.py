@@ -52,6 +52,7 @@ def test_every_expert_has_a_slot_and_a_group_has_one_node(load, slots, nodes):
         ({"pipeline_parallel": 2, "stage_layers": [2, 2, 1, 0]}, 2, "4 positive counts that sum to 5"),
         ({"pipeline_parallel": 2, "micro_batches": 3}, 2, "at least the 4 stages"),
         ({"expert_parallel": 2, "redundant_experts": 3}, 2, "a multiple of expert_parallel"),
+        ({"expert_parallel": 2, "redundant_experts": 10**9}, 2, "at most 12"),
         ({"fp8_dispatch": True}, 2, "needs an expert_parallel above 1"),
         ({"expert_parallel": 2, "sharded_parallel": 2, "overlap": True}, 2, "overlap cannot be combined"),
     ],
@@ -133,3 +134,9 @@ def test_the_command_prints_a_plan(folder, capsys):
     assert "4 devices --expert_parallel 2 --pipeline_parallel 2: fits in 80 GiB" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="number of ranks"):
         main([*flags, "--tensor_parallel", "4"])
+
+
+@pytest.mark.parametrize("flag", ["--devices", "--rows", "--length", "--gradient_accumulation_steps", "--lora_r"])
+def test_a_count_that_no_float_holds_is_refused(folder, flag):
+    with pytest.raises(SystemExit, match=f"{flag[2:]} must be from 1 to"):
+        main(["plan", str(folder), "--task", "lora", flag, str(10**400)])

@@ -21,6 +21,13 @@ from mla_moe.modeling.parallel.grid import Axis
 from mla_moe.modeling.parallel.layout import Layout
 from mla_moe.modeling.parallel.pieces import cut_of, is_shardable, layer_of
 
+_LARGEST_COUNT = 10**9
+
+
+def check_count(name: str, count: int) -> None:
+    if not 1 <= count <= _LARGEST_COUNT:
+        raise ValueError(f"{name} must be from 1 to {_LARGEST_COUNT:,}, not {count}.")
+
 
 @dataclass
 class Work:
@@ -36,8 +43,7 @@ class Work:
 
     def __post_init__(self) -> None:
         for name in ("rows", "length", "gradient_accumulation_steps", "lora_r"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+            check_count(name, getattr(self, name))
 
     @property
     def itemsize(self) -> int:

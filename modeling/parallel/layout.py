@@ -115,6 +115,8 @@ class Layout(TrainingLayout):
         for name in ("fp8_dispatch", "redundant_experts", "overlap"):
             if getattr(self, name) and ranks == 1:
                 raise ValueError(f"{name} needs an expert_parallel above 1.")
+        if self.redundant_experts > (most := config.n_routed_experts * (ranks - 1)):
+            raise ValueError(f"redundant_experts must be at most {most}, with which each rank can hold every expert.")
         for name in ("redundant_experts", "overlap"):
             if getattr(self, name) and self.sharded_parallel * self.pipeline_parallel > 1:
                 raise ValueError(f"{name} cannot be combined with sharded_parallel or pipeline_parallel.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from mla_moe.configuration import MlaMoeConfig
-from mla_moe.modeling.parallel.estimate import Device, Work, kinds_of
+from mla_moe.modeling.parallel.estimate import Device, Work, check_count, kinds_of
 from mla_moe.modeling.parallel.layout import Layout
 from mla_moe.modeling.parallel.memory import peak_memory
 from mla_moe.modeling.parallel.traffic import traffic
@@ -34,6 +34,7 @@ class Planner:
         self.config, self.work, self.kinds = config, work, kinds_of(config, work)
 
     def _devices(self, layout: Layout, ranks: int) -> Iterator[Device]:
+        check_count("The number of devices", ranks)
         layout.check(self.config, ranks)
         if self.work.task == "generate" and layout.pipeline_parallel > 1:
             raise ValueError("A pipeline only trains: pipeline_parallel must be 1 to generate.")
