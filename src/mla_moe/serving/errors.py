@@ -15,9 +15,10 @@ class ApiError(Exception):
 
     @classmethod
     def from_validation(cls, error: ValidationError) -> "ApiError":
-        first = error.errors(include_url=False, include_input=False)[0]
-        place, message = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-        return cls(400, f"{place}: {message}" if place else message, str(first["loc"][0]) if place else None)
+        # Of a union's members, the one that got furthest is the one that was meant.
+        worst = max(error.errors(include_url=False, include_input=False), key=lambda each: len(each["loc"]))
+        place, message = ".".join(map(str, worst["loc"])), worst["msg"].removeprefix("Value error, ")
+        return cls(400, f"{place:.200}: {message}" if place else message, str(worst["loc"][0]) if place else None)
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")

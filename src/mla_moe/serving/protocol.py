@@ -2,11 +2,23 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 MAX_LOGPROBS = 20
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
+_MAX_PROMPTS = 2**14  # whatever the batch: many more would take a second to read
+
+
+def _at_most(count: int) -> BeforeValidator:
+    """Bounds a dict before its entries are read. pydantic's own bound would first describe each bad one."""
+
+    def bounded(entries: Any) -> Any:
+        if isinstance(entries, dict) and len(entries) > count:
+            raise ValueError(f"It may have at most {count} entries, not {len(entries)}.")
+        return entries
+
+    return BeforeValidator(bounded)
 
 
 class Body(BaseModel):
@@ -33,7 +45,7 @@ class ResponseFormat(BaseModel):
 
 
 class GenerationBody(Body):
-    n: int = Field(1, ge=1)
+    n: int = Field(1, ge=1, lt=2**63)
     max_tokens: int | None = Field(None, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -43,7 +55,7 @@ class GenerationBody(Body):
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], _at_most(1024)] = {}
     response_format: ResponseFormat | None = None
     # As in vLLM and SGLang.
     top_k: int | None = Field(None, ge=-1, lt=2**31)
@@ -71,6 +83,13 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     best_of: int | None = None
     suffix: str = ""
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _are_few(cls, prompt: Any) -> Any:
+        if isinstance(prompt, list) and len(prompt) > _MAX_PROMPTS and not isinstance(prompt[0], int):
+            raise ValueError(f"A request may have at most {_MAX_PROMPTS} prompts, not {len(prompt)}.")
+        return prompt
 
     @model_validator(mode="after")
     def _is_supported(self) -> Self:
@@ -137,7 +156,7 @@ class ChatBody(GenerationBody):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: list[Tool] = Field([], max_length=128, fail_fast=True)
     tool_choice: Literal["auto", "none"] = "auto"
-    chat_template_kwargs: dict[str, bool | int | str] = Field({}, max_length=16)
+    chat_template_kwargs: Annotated[dict[str, bool | int | str], _at_most(16)] = {}
 
     @model_validator(mode="after")
     def _settled(self) -> Self:
