@@ -130,6 +130,12 @@ def test_bad_flags_are_refused(folder, monkeypatch, flags, words):
         main(["serve", str(folder), *flags])
 
 
+def test_the_open_path_holds_no_place_and_no_body(monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "secret")
+    with servers.running(MODEL) as server, plain(server.url) as http:
+        assert [http.request(method, "/health", content=b"a").status_code for method in ("POST", "GET")] == [401, 413]
+
+
 def test_a_key_guards_the_api_and_the_hand_over(monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "secret")
     with servers.running(prefill_only=True) as prefill, servers.running(prefill_url=[prefill.url]) as decode:

@@ -47,7 +47,7 @@ class Gate:
 
         with ExitStack() as cleanup:
             try:
-                if scope["path"] != "/health":
+                if (request.method, scope["path"]) != ("GET", "/health"):
                     self._check_access(request)
                 if request.method == "POST":
                     self._take_place(cleanup)
@@ -82,16 +82,17 @@ class Gate:
 
     async def _body(self, request: Request) -> bytes:
         body, declared = bytearray(), int(request.headers.get("content-length", 0))
+        most = self.max_body if request.method == "POST" else 0  # only those are counted
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 parts = request.stream()
-                while max(declared, len(body)) <= self.max_body:
+                while max(declared, len(body)) <= most:
                     if (part := await anext(parts, None)) is None:
                         return bytes(body)
                     body += part
         except TimeoutError:
             raise ApiError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
-        raise ApiError(413, f"The body is larger than the limit of {self.max_body} bytes.")
+        raise ApiError(413, f"The body is larger than the limit of {most} bytes.")
 
     async def _run_while_wanted(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """Whether the whole response was sent."""
