@@ -7,8 +7,8 @@ import tiny
 from mla_moe.modeling.parallel import Layout, load_part, part_of
 from mla_moe.modeling.parallel.transfers import Flight
 from mla_moe.serving.messages import Order
+from mla_moe.serving.policy import Policy
 from mla_moe.serving.ranks import SpreadEngine
-from mla_moe.serving.scheduler import Policy
 
 
 def attention_in_flight(folder):

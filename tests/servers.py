@@ -13,9 +13,10 @@ import openai
 import pytest
 import tiny
 
+from mla_moe.serving.addresses import bound_socket
 from mla_moe.serving.engine import Engine
-from mla_moe.serving.loading import policy_for
-from mla_moe.serving.server import Server, bound_socket
+from mla_moe.serving.policy import policy_for
+from mla_moe.serving.server import Server
 from mla_moe.serving.settings import Settings
 
 USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")  # by OpenAI's client

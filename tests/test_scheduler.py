@@ -13,8 +13,9 @@ from hypothesis import given, settings, strategies
 
 from mla_moe import use_backend
 from mla_moe.serving.messages import Admitted, Cancel, Failed, Handover, Order, Sampling, Written
+from mla_moe.serving.policy import Policy
 from mla_moe.serving.sampler import Sampler
-from mla_moe.serving.scheduler import Policy, Scheduler
+from mla_moe.serving.scheduler import Scheduler
 
 MODEL = tiny.model()
 MODEL.lm_head.weight.data[6:] *= 0.1  # with so few likely words, even untrained modules often guess right

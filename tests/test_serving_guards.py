@@ -13,7 +13,7 @@ from servers import ENDLESS, HELLO, client, eventually, metric, plain
 
 from mla_moe.cli import main
 from mla_moe.serving import prefillers
-from mla_moe.serving.gate import KEY_VARIABLE
+from mla_moe.serving.addresses import KEY_VARIABLE
 
 pytestmark = servers.USES_COMPLETIONS
 MODEL = tiny.model()

@@ -7,7 +7,8 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from mla_moe.serving.messages import Command, Event, Failed, Load, Order
-from mla_moe.serving.scheduler import Policy, Scheduler
+from mla_moe.serving.policy import Policy
+from mla_moe.serving.scheduler import Scheduler
 
 Listener = Callable[[list[Event], Load], None]
 _IDLE_SECONDS = 1.0  # between empty turns, in which ranks find out that one of them has died

@@ -2,28 +2,18 @@
 
 import asyncio
 import hmac
-import ipaddress
 from contextlib import ExitStack
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mla_moe.serving.addresses import KEY_VARIABLE, is_loopback
 from mla_moe.serving.errors import ApiError
 from mla_moe.serving.metrics import Metrics
 
-KEY_VARIABLE = "MLA_MOE_API_KEY"
 _BODY_SECONDS = 30
 _CLIENT_LEFT = 499
-
-
-def is_loopback(url: str) -> bool:
-    try:
-        host = urlsplit(url).hostname
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 @dataclass

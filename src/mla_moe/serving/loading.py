@@ -1,23 +1,15 @@
-"""Finds what a folder or hub id holds, and sizes the cache for it."""
+"""Finds what a folder or hub id holds, and loads it."""
 
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase
 from transformers.utils import cached_file, find_adapter_config_file
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.configuration.settings import read_settings
-from mla_moe.serving.memory import SLACK, bytes_per_slot
-from mla_moe.serving.scheduler import Policy
-from mla_moe.serving.settings import Settings
 from mla_moe.tokenization import load_tokenizer
 from mla_moe.tokenization.files import TOKENIZER_CONFIG
-
-_CPU_CACHE_BYTES = 2 * 2**30
-_GPU_CACHE_SHARE = 0.5  # of what is free beside the weights
-_FEWEST_SLOTS = 4 * SLACK
 
 
 class Source:
@@ -60,19 +52,3 @@ class Source:
     def inner(self, model: Any) -> Any:
         """The adapter's layers are in this one too."""
         return model.get_base_model() if self.is_adapter else model
-
-
-def policy_for(model: Any, settings: Settings) -> Policy:
-    has_modules = model.config.num_nextn_predict_layers > 0
-    if settings.use_mtp and not has_modules:
-        raise ValueError("--use-mtp needs MTP modules, and this model has none.")
-    use_mtp = settings.use_mtp if has_modules else False
-    if settings.cache_gib is not None:
-        budget = settings.cache_gib * 2**30
-    elif model.device.type == "cuda":
-        budget = torch.cuda.mem_get_info(model.device)[0] * _GPU_CACHE_SHARE
-    else:
-        budget = _CPU_CACHE_BYTES
-    if (slots := int(budget / bytes_per_slot(model, use_mtp is not False))) < _FEWEST_SLOTS:
-        raise ValueError(f"The cache would hold {slots} tokens, and needs {_FEWEST_SLOTS}. Raise --cache-gib.")
-    return Policy(slots, settings.max_batch, settings.chunk, use_mtp, reads_prompts=not settings.prefill_url)

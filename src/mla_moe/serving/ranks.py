@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from mla_moe.modeling.parallel import Part
 from mla_moe.serving.engine import Engine, Listener
 from mla_moe.serving.messages import Cancel, Command, Event, Handover, Load, Order
-from mla_moe.serving.scheduler import Policy
+from mla_moe.serving.policy import Policy
 
 Head = TypeVar("Head")
 

@@ -7,7 +7,6 @@ depends on where the chunks fell, on what was reused, or on whether it was set a
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,15 +23,7 @@ from mla_moe.modeling.paged import RUN
 from mla_moe.serving.jobs import Choice, Job
 from mla_moe.serving.memory import Memory
 from mla_moe.serving.messages import Admitted, Cancel, Command, Event, Failed, Handover, Load, Order
-
-
-@dataclass
-class Policy:
-    slots: int
-    max_batch: int = 64
-    chunk: int = 1024
-    use_mtp: bool | None = False  # None drafts where that pays
-    reads_prompts: bool = True  # if not, their cache is handed over
+from mla_moe.serving.policy import Policy
 
 
 class Scheduler:

@@ -1,4 +1,7 @@
-"""What a server can be told. The command's flags have the same names."""
+"""What a server can be told. The command's flags have the same names.
+
+`--help` reads this file, so it and its package import only the standard library.
+"""
 
 import math
 from dataclasses import dataclass, field

@@ -15,10 +15,12 @@ import torch.multiprocessing
 from transformers import PreTrainedTokenizerBase
 
 from mla_moe.modeling.parallel import Layout, distribute, loading_hollow, part_of
+from mla_moe.serving.addresses import bound_socket
 from mla_moe.serving.engine import Engine
-from mla_moe.serving.loading import Source, policy_for
+from mla_moe.serving.loading import Source
+from mla_moe.serving.policy import policy_for
 from mla_moe.serving.ranks import SpreadEngine
-from mla_moe.serving.server import Server, bound_socket
+from mla_moe.serving.server import Server
 from mla_moe.serving.settings import Settings
 
 _KILL_AFTER = 2  # seconds that the other ranks get once one has died

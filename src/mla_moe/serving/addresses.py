@@ -1,0 +1,48 @@
+"""Where a server may listen and whom it may call: loopback, or anywhere with a key."""
+
+import ipaddress
+import os
+import socket
+from urllib.parse import urlsplit
+
+from mla_moe.serving.settings import Settings
+
+KEY_VARIABLE = "MLA_MOE_API_KEY"
+
+
+def is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def api_key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE) or None
+    if key is not None and not (key.isascii() and key.isprintable() and " " not in key):
+        raise ValueError(f"{KEY_VARIABLE} must be printable ASCII with no spaces.")
+    return key
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def bound_socket(settings: Settings) -> socket.socket:
+    """It does not listen yet. So a bad address fails before the weights load, and no client waits on them."""
+    for url in settings.prefill_url:
+        if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError(f"--prefill-url must look like http://127.0.0.1:8001, not {url}.")
+    for url in (url_of(settings.host, settings.port), *settings.prefill_url):
+        if api_key() is None and not is_loopback(url):
+            raise ValueError(f"{url} is not on loopback, so it needs an API key. Set one in {KEY_VARIABLE}.")
+    family, kind, protocol, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+    bound = socket.socket(family, kind, protocol)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        bound.bind(address)
+    except OSError as error:
+        bound.close()
+        raise OSError(f"Cannot listen at {url_of(settings.host, settings.port)}: {error.strerror}.") from None
+    return bound
