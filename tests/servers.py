@@ -26,10 +26,11 @@ ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 4000, "extra_body": {"i
 
 
 @contextmanager
-def running(model=None, tokenizer=None, **settings):
+def running(model=None, tokenizer=None, fingerprint="tiny", **settings):
     model, settings = model or tiny.model(), Settings("tiny", **{"port": 0, "cache_gib": 0.05} | settings)
     with bound_socket(settings) as bound:
-        server = Server(settings, bound, Engine(model, policy_for(model, settings)), tokenizer or tiny.tokenizer())
+        engine = Engine(model, policy_for(model, settings))
+        server = Server(settings, bound, engine, tokenizer or tiny.tokenizer(), fingerprint)
         thread = threading.Thread(target=server.run)
         thread.start()
         try:

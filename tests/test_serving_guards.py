@@ -146,12 +146,15 @@ def test_a_key_guards_the_api_and_the_hand_over(monkeypatch):
         assert [plain(decode.url).get(path).status_code for path in ("/metrics", "/health")] == [401, 200]
 
 
-def test_a_prefill_worker_for_another_model_is_not_used():
-    with (
-        servers.running(prefill_only=True, name="other") as prefill,
-        servers.running(prefill_url=[prefill.url]) as decode,
-    ):
-        assert plain(decode.url).post(COMPLETIONS, json={"prompt": "a"}).status_code == 502
+@pytest.mark.parametrize(("field", "words"), [("name", "another name"), ("fingerprint", "other weights")])
+def test_a_prefill_worker_for_another_model_is_not_used(field, words):
+    with servers.running(prefill_only=True, **{field: "other"}) as prefill:
+        with servers.running(prefill_url=[prefill.url]) as decode:
+            response = plain(decode.url).post(COMPLETIONS, json={"prompt": "a"})
+            assert response.status_code == 502 and words in response.text
+        with servers.running(prefill_only=True) as same, servers.running(prefill_url=[prefill.url, same.url]) as decode:
+            assert plain(decode.url).post(COMPLETIONS, json={"prompt": "a"}).status_code == 200
+        assert metric(prefill.url, "prompt_tokens_total") == 0
 
 
 def test_a_prefill_worker_that_hangs_or_dies_is_passed_over_and_may_return(monkeypatch):

@@ -30,8 +30,8 @@ async def _as_response(_: Request, error: Any) -> Response:
 
 
 class Routes:
-    def __init__(self, name: str, service: Service, orders: Orders, words: Vocabulary) -> None:
-        self.name, self.service, self.orders, self.words = name, service, orders, words
+    def __init__(self, name: str, fingerprint: str, service: Service, orders: Orders, words: Vocabulary) -> None:
+        self.name, self.fingerprint, self.service, self.orders, self.words = name, fingerprint, service, orders, words
         self.created = int(time.time())
         self._encoder = ThreadPoolExecutor(1)  # so that a long prompt does not hold up the streams
 
@@ -63,7 +63,10 @@ class Routes:
         return await answer.response()
 
     async def prefill(self, request: Request) -> Response:
-        exchange = await self._open(request, self.orders.for_prefill, self._parse(request, PrefillBody))
+        body = self._parse(request, PrefillBody)
+        if body.fingerprint != self.fingerprint:
+            raise ApiError(409, "This worker has other weights, or another config or adapter.", "fingerprint")
+        exchange = await self._open(request, self.orders.for_prefill, body)
         handover = await exchange.next()
         assert isinstance(handover, Handover)
         return Response(handover.tensors, media_type="application/octet-stream")

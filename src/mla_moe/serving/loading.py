@@ -4,12 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, cached_file, find_adapter_config_file
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.configuration.settings import read_settings
+from mla_moe.modeling.shards import existing, shards_in
+from mla_moe.serving.fingerprint import fingerprint
 from mla_moe.tokenization import load_tokenizer
 from mla_moe.tokenization.files import TOKENIZER_CONFIG
+
+_BASE = "base_model_name_or_path"
+_ORIGIN = (_BASE, "_name_or_path", "transformers_version")  # which may differ between two copies of one model
 
 
 class Source:
@@ -17,11 +22,12 @@ class Source:
 
     def __init__(self, name: str) -> None:
         self.name = self.base = name
-        self.is_adapter = (adapter_config := find_adapter_config_file(name)) is not None
+        self._adapter_config = find_adapter_config_file(name)
+        self.is_adapter = self._adapter_config is not None
         if self.is_adapter:
-            self.base = read_settings(Path(adapter_config)).get("base_model_name_or_path", "")
+            self.base = read_settings(Path(self._adapter_config)).get(_BASE, "")
             if not self.base:
-                raise ValueError(f"The adapter {name} names no base_model_name_or_path.")
+                raise ValueError(f"The adapter {name} names no {_BASE}.")
         self.config = AutoConfig.from_pretrained(self.base, trust_remote_code=False)
         if not isinstance(self.config, MlaMoeConfig):
             raise ValueError(f"{self.base} is a {self.config.model_type} model. Convert it first with mla-moe convert.")
@@ -48,6 +54,14 @@ class Source:
         if adapted.active_peft_config.is_prompt_learning:
             raise ValueError("An adapter that learns a prompt cannot be served.")
         return adapted
+
+    def fingerprint(self) -> str:
+        """Once the model has been loaded, which fetches its files."""
+        settings, shards = [self.config.to_diff_dict()], shards_in(Path(cached_file(self.base, CONFIG_NAME)).parent)
+        if self.is_adapter:
+            settings.append(read_settings(file := Path(self._adapter_config)))
+            shards += existing(file.parent, ADAPTER_SAFE_WEIGHTS_NAME)
+        return fingerprint([{name: each[name] for name in each if name not in _ORIGIN} for each in settings], shards)
 
     def inner(self, model: Any) -> Any:
         """The adapter's layers are in this one too."""

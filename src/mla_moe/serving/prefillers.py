@@ -11,13 +11,15 @@ from mla_moe.serving.errors import ApiError
 
 PATIENCE = 5.0  # seconds, for a connection or a health check
 _CHECK_EVERY = 1.0
+_REFUSALS = {401: "has another key", 404: "has another name", 409: "has other weights, or another config or adapter"}
 
 logger = logging.getLogger(__name__)
 
 
 class Prefillers:
-    def __init__(self, urls: Sequence[str], model: str, key: str | None) -> None:
-        self.model, self.busy = model, dict.fromkeys((url.rstrip("/") for url in urls), 0)
+    def __init__(self, urls: Sequence[str], model: str, fingerprint: str, key: str | None) -> None:
+        self.identity = {"model": model, "fingerprint": fingerprint}
+        self.busy = dict.fromkeys((url.rstrip("/") for url in urls), 0)
         self.client = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx2.Timeout(None, connect=PATIENCE),
@@ -27,10 +29,11 @@ class Prefillers:
         )
 
     async def fetch(self, prompt: list[int], start: int) -> bytes:
-        """From the least busy worker that answers."""
+        """From the least busy worker that answers, and that has the same model."""
+        failure = ApiError(503, "No prefill worker is answering.")
         for url in sorted(self.busy, key=self.busy.__getitem__):
             try:
-                response = await self._ask(url, {"model": self.model, "prompt": prompt, "start": start})
+                response = await self._ask(url, self.identity | {"prompt": prompt, "start": start})
             except httpx2.HTTPError as error:
                 logger.warning("The prefill worker at %s did not answer: %r", url, error)
                 continue
@@ -38,9 +41,9 @@ class Prefillers:
                 return response.content
             logger.warning("The prefill worker at %s answered %d: %.500s", url, response.status_code, response.text)
             if response.is_client_error and response.status_code != 429:
-                message = f"The prefill worker refused with status {response.status_code}. See the server's log."
-                raise ApiError(502, message)
-        raise ApiError(503, "No prefill worker is answering.")
+                reason = _REFUSALS.get(response.status_code, f"refused with status {response.status_code}")
+                failure = ApiError(502, f"The prefill worker {reason}. See the server's log.")
+        raise failure
 
     async def are_up(self) -> bool:
         checks = await asyncio.gather(*map(self._check, self.busy), return_exceptions=True)

@@ -34,6 +34,7 @@ class Body(BaseModel):
 class PrefillBody(Body):
     prompt: _Tokens
     start: int = Field(0, ge=0)
+    fingerprint: str = ""
 
 
 class StreamOptions(BaseModel):

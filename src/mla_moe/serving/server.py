@@ -27,15 +27,23 @@ _GRACE_SECONDS = 300  # for running requests, after SIGTERM
 
 class Server:
     def __init__(
-        self, settings: Settings, bound: socket.socket, engine: Engine, tokenizer: PreTrainedTokenizerBase
+        self,
+        settings: Settings,
+        bound: socket.socket,
+        engine: Engine,
+        tokenizer: PreTrainedTokenizerBase,
+        fingerprint: str,
     ) -> None:
         self.engine, self.socket, self.url = engine, bound, url_of(*bound.getsockname()[:2])
         self.name, config, slots = settings.name or settings.model, engine.model.config, engine.policy.slots
         self.context = min(settings.max_context or config.max_position_embeddings, slots - SLACK)
         limits = Limits(config.vocab_size, self.context, slots, settings.max_batch)
-        prefillers = Prefillers(settings.prefill_url, self.name, api_key()) if settings.prefill_url else None
+        prefillers = (
+            Prefillers(settings.prefill_url, self.name, fingerprint, api_key()) if settings.prefill_url else None
+        )
         self.service, words = Service(engine.send, prefillers), Vocabulary(tokenizer)
-        routes = Routes(self.name, self.service, Orders(tokenizer, engine.model.generation_config, limits), words)
+        orders = Orders(tokenizer, engine.model.generation_config, limits)
+        routes = Routes(self.name, fingerprint, self.service, orders, words)
         app, max_body = routes.app(settings.prefill_only), settings.max_body_mib * 2**20
         gate = Gate(app, self.service.metrics, api_key(), max_body, settings.max_requests)
         quiet: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none", "interface": "asgi3"}

@@ -40,11 +40,14 @@ def serve(settings: Settings) -> None:
             layout.check(source.config, 1)
             tokenizer = source.tokenizer()
             model = source.inner(source.model(settings.dtype, "auto" if torch.cuda.is_available() else None))
-            _answer(settings, bound, Engine(model, policy_for(model, settings)), tokenizer)
+            _answer(settings, bound, source, Engine(model, policy_for(model, settings)), tokenizer)
 
 
-def _answer(settings: Settings, bound: socket.socket, engine: Engine, tokenizer: PreTrainedTokenizerBase) -> None:
-    server = Server(settings, bound, engine, tokenizer)
+def _answer(
+    settings: Settings, bound: socket.socket, source: Source, engine: Engine, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    hands_over = settings.prefill_only or settings.prefill_url
+    server = Server(settings, bound, engine, tokenizer, source.fingerprint() if hands_over else "")
     # SIGTERM may come twice, from a supervisor and from our own launcher. Only a second Ctrl-C is impatient.
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
     signal.signal(signal.SIGINT, lambda *_: server.stop(at_once=server.is_stopping))
@@ -103,7 +106,7 @@ def _serve_rank(settings: Settings, rank: int, ranks: int, local_rank: int, stor
         part.dispatcher.set_delay(settings.dispatch_delay)
         engine = SpreadEngine(part, policy_for(part.model, settings))
         if bound is not None:
-            _answer(settings, bound, engine, tokenizer)
+            _answer(settings, bound, source, engine, tokenizer)
         else:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)  # rank 0 says when the last request is answered
