@@ -25,7 +25,7 @@ def _on_one_cpu_thread(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-def test_an_adapter_is_served_and_sigterm_lets_a_reply_finish(folder, tmp_path):
+def test_an_adapter_is_served_and_sigterm_lets_a_reply_finish(folder, tmp_path, capfd):
     lora = with_default_targets(LoraConfig(r=2, init_lora_weights=False))
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), lora)
     adapted.save_pretrained(tmp_path / "adapter")
@@ -36,6 +36,7 @@ def test_an_adapter_is_served_and_sigterm_lets_a_reply_finish(folder, tmp_path):
         process.terminate()
         assert "".join(chunk.choices[0].text for chunk in stream) == greedy(adapted, "a", 100, eos_token_id=None)
         assert process.wait(30) == 0
+    assert {f"Loading {tmp_path / 'adapter'}.", "Warming up."} <= set(capfd.readouterr().err.splitlines())
 
 
 def test_parallel_workers(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -24,6 +25,7 @@ from mla_moe.serving.server import Server
 from mla_moe.serving.settings import Settings
 
 _KILL_AFTER = 2  # seconds that the other ranks get once one has died
+_WARMING_UP = "Warming up."
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +40,16 @@ def serve(settings: Settings) -> None:
         with bound_socket(settings) as bound:
             source = Source(settings.model)
             layout.check(source.config, 1)
+            _say(f"Loading {settings.model}.")
             tokenizer = source.tokenizer()
             model = source.inner(source.model(settings.dtype, "auto" if torch.cuda.is_available() else None))
+            _say(_WARMING_UP)
             _answer(settings, bound, source, Engine(model, policy_for(model, settings)), tokenizer)
+
+
+def _say(stage: str, rank: int = 0) -> None:
+    if rank == 0:
+        print(stage, file=sys.stderr, flush=True)
 
 
 def _answer(
@@ -63,6 +72,7 @@ def _answer(
 def _start_ranks(settings: Settings, ranks: int) -> None:
     bound_socket(settings).close()
     Layout(**settings.layout).check(Source(settings.model).config, ranks)
+    _say(f"Starting {ranks} ranks.")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     with tempfile.TemporaryDirectory() as folder:
         job = torch.multiprocessing.spawn(_serve_on_one_node, (ranks, Path(folder), settings), ranks, join=False)
@@ -96,6 +106,7 @@ def _serve_rank(settings: Settings, rank: int, ranks: int, local_rank: int, stor
     with bound_socket(settings) if rank == 0 else nullcontext() as bound:
         source = Source(settings.model)
         Layout(**settings.layout).check(source.config, ranks)
+        _say(f"Loading {settings.model} on {ranks} ranks.", rank)
         tokenizer = None if bound is None else source.tokenizer()
         if torch.cuda.is_available():
             torch.cuda.set_device(local_rank)
@@ -104,6 +115,7 @@ def _serve_rank(settings: Settings, rank: int, ranks: int, local_rank: int, stor
             part = part_of(distribute(source.model(settings.dtype), Layout(**settings.layout)))
         assert part is not None
         part.dispatcher.set_delay(settings.dispatch_delay)
+        _say(_WARMING_UP, rank)
         engine = SpreadEngine(part, policy_for(part.model, settings))
         if bound is not None:
             _answer(settings, bound, source, engine, tokenizer)
