@@ -4,7 +4,6 @@ Rank 0 answers HTTP. It gives each order to the group with the fewest, and colle
 Messages travel as JSON, and a cache as safetensors: nothing is unpickled.
 """
 
-from collections import Counter
 from dataclasses import astuple, replace
 from typing import Any, Generic, TypeVar
 
@@ -55,7 +54,7 @@ class SpreadEngine(Engine):
         self.groups = dist.get_world_size() // self.width
         self._down = _Channel[bool](group, tuple[bool, list[Command]])  # whether to go on
         self._up = _Channel[tuple[bool, Load]](group, tuple[tuple[bool, Load], list[Event]])  # whether it is idle
-        self._homes: dict[int, int] = {}
+        self._homes = [set[int]() for _ in range(self.groups)]  # each group's orders
         # The ranks of a tensor group must decide alike, and any group must be able to take any order.
         dist.all_reduce(slots := torch.tensor([policy.slots]), dist.ReduceOp.MIN, group)
         with part.lockstep():
@@ -92,9 +91,10 @@ class SpreadEngine(Engine):
         by_group: list[list[Command]] = [[] for _ in range(self.groups)]
         for command in commands:
             if isinstance(command, Order):
-                self._homes[command.id] = min(range(self.groups), key=Counter(self._homes.values()).__getitem__)
-            if command.id in self._homes:
-                by_group[self._homes[command.id]].append(command)
-            if isinstance(command, Cancel) and command.choice is None:  # it follows every order, at its end
-                self._homes.pop(command.id, None)
+                min(self._homes, key=len).add(command.id)
+            for own, orders in zip(by_group, self._homes, strict=True):
+                if command.id in orders:
+                    own.append(command)
+                if isinstance(command, Cancel) and command.choice is None:  # it follows every order, at its end
+                    orders.discard(command.id)
         return by_group

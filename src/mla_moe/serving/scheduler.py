@@ -5,7 +5,7 @@ Prompts always attend in the expanded form and replies in latent space. So on th
 depends on where the chunks fell, on what was reused, or on whether it was set aside.
 """
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +31,7 @@ class Scheduler:
         self.policy, self.decoder = policy, Decoder(model, policy.use_mtp is not False, policy.chunk)
         self.drafting = Drafting(self.decoder, ("serving",), bool(policy.use_mtp), None)
         self.memory = Memory(self.decoder, policy.slots)
-        self.waiting: deque[Job] = deque()
+        self.waiting: OrderedDict[int, Job] = OrderedDict()
         self.admitted: dict[int, Job] = {}  # by id, oldest first
         self.preemptions = 0
         self.is_idle = True  # the last turn ran no pass, and nor would the next without a command
@@ -44,13 +44,13 @@ class Scheduler:
 
     def unanswered(self) -> set[int]:
         """The orders that would never hear more if the current turn were lost."""
-        return {*self.admitted, *(job.order.id for job in self.waiting), *(event.id for event in self._events)}
+        return {*self.admitted, *self.waiting, *(event.id for event in self._events)}
 
     @torch.no_grad()
     def turn(self, commands: Sequence[Command]) -> list[Event]:
         for command in commands:
             if isinstance(command, Order):
-                self.waiting.append(Job(command))
+                self.waiting[command.id] = Job(command)
             elif isinstance(command, Cancel):
                 self._cancel(command)
             else:
@@ -63,13 +63,15 @@ class Scheduler:
 
     def _admit(self) -> None:
         jobs = self.admitted.values()
-        while self.waiting and self.waiting[0].rows + sum(job.rows for job in jobs) <= self.policy.max_batch:
+        while job := next(iter(self.waiting.values()), None):
+            if job.rows + sum(each.rows for each in jobs) > self.policy.max_batch:
+                return
             # A prompt waits until it can be read, since the one before may bring its prefix.
-            if self.policy.reads_prompts and sum(job.unread for job in jobs) >= self.policy.chunk:
+            if self.policy.reads_prompts and sum(each.unread for each in jobs) >= self.policy.chunk:
                 return
-            if not self.memory.admit(job := self.waiting[0], jobs):
+            if not self.memory.admit(job, jobs):
                 return
-            self.admitted[job.order.id] = self.waiting.popleft()
+            self.admitted[job.order.id] = self.waiting.pop(job.order.id)
             self._events.append(Admitted(job.order.id, job.origin.row.length))
 
     def _read(self) -> bool:
@@ -135,7 +137,8 @@ class Scheduler:
                 break
             youngest = self.admitted.popitem()[1]
             self.memory.release(youngest)
-            self.waiting.appendleft(youngest)
+            self.waiting[youngest.order.id] = youngest
+            self.waiting.move_to_end(youngest.order.id, last=False)
             self.preemptions += 1
         else:
             return False
@@ -172,7 +175,7 @@ class Scheduler:
             self._fail(job, reason, 500)
 
     def _cancel(self, cancel: Cancel) -> None:
-        job = self.admitted.get(cancel.id) or next((job for job in self.waiting if job.order.id == cancel.id), None)
+        job = self.admitted.get(cancel.id) or self.waiting.get(cancel.id)
         if job is not None and cancel.choice is None:
             self._remove(job)
         elif job is not None:
@@ -191,6 +194,6 @@ class Scheduler:
 
     def _remove(self, job: Job) -> None:
         if self.admitted.pop(job.order.id, None) is None:
-            self.waiting.remove(job)
+            del self.waiting[job.order.id]
         self.memory.release(job)
         job.choices.clear()  # they refer back to it, and the cycle would wait for the garbage collector
