@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 from huggingface_hub import ModelCardData
 
+from mla_moe.configuration.quantization import SCALE_SUFFIX
 from mla_moe.hub_upload.lineage import Lineage
 from mla_moe.modeling.mtp import EMBEDDING_COPY, HEAD_COPY
 from mla_moe.modeling.stored import StoredTensors
@@ -19,7 +20,7 @@ _CONFIG_FIELDS = (
     "max_position_embeddings"
 )
 _ADAPTER_FIELDS = "peft_type r lora_alpha target_modules target_parameters modules_to_save"
-_NOT_PARAMETERS = (f".{EMBEDDING_COPY}", f".{HEAD_COPY}", "_scale_inv")
+_NOT_PARAMETERS = (f".{EMBEDDING_COPY}", f".{HEAD_COPY}", SCALE_SUFFIX)
 _NOT_METRICS = re.compile(r"^step$|learning_rate|runtime|_per_second$|total_flos")
 _TASKS = {
     "ForCausalLM": "text-generation",

@@ -60,9 +60,8 @@ def remote_code(model_type: str) -> tuple[dict[str, str], dict[str, bytes]]:
         code[module], siblings = _flatten(module, source)
         pending |= {sibling: _source_file(sibling).read_text("utf-8") for sibling in siblings - code.keys()}
     listing = (f"    from .{_flat_name(module)} import __name__\n" for module in sorted(code.keys() - {_PACKAGE}))
-    code[_PACKAGE] += "\nif TYPE_CHECKING:  # transformers fetches only the files named in this form\n" + "".join(
-        listing
-    )
+    code[_PACKAGE] += "\nif TYPE_CHECKING:  # transformers fetches only the files named in this form\n"
+    code[_PACKAGE] += "".join(listing)
     auto_map = {auto: f"{_ENTRY}.{each.__name__}" for auto, each in classes.items()}
     return auto_map, {f"{_flat_name(module)}.py": (_HEADER + code[module]).encode() for module in sorted(code)}
 

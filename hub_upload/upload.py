@@ -21,9 +21,8 @@ def upload(
     try:
         return _commit(exported, repo, public)
     except (httpx.HTTPError, RuntimeError) as error:
-        cause = (
-            error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
-        )  # of a shard's transfer
+        is_wrapped = isinstance(error, RuntimeError) and error.__cause__  # as the failure of a shard's transfer is
+        cause = error.__cause__ if is_wrapped else error
         status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             raise PermissionError(

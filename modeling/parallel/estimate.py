@@ -117,7 +117,7 @@ class Device:
         self.learns = self.work.task != "generate"
         self.micro_batches = 1 if layout.stages == 1 else layout.micro_batches or max(self.work.rows, layout.stages)
         self.tokens = -(-self.work.rows // self.micro_batches) * self.work.length  # of one micro-batch
-        self.per_node = math.gcd(layout.ranks_per_node or self.ranks, layout.expert_parallel)
+        self.per_node = layout.expert_ranks_per_node(self.ranks)
 
     def _holdings(self, held: set[int | None]) -> Iterator[Holding]:
         config, layout = self.config, self.layout

@@ -1,7 +1,6 @@
 """A layout's process groups, and this rank's place in each."""
 
 import functools
-import math
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -94,8 +93,7 @@ class Grid:
             ("expert", False): along(sparse, 1, 2),
             ("expert", True): along(sparse, 1),
         }
-        per_node = layout.ranks_per_node or int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        per_node = math.gcd(per_node, layout.expert_parallel)
+        per_node = layout.expert_ranks_per_node(int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
         nodes = layout.expert_parallel // per_node, per_node
         self.across_nodes, self.within_node = along(nodes, 2), along(nodes, 3)
 

@@ -57,6 +57,10 @@ class Layout(TrainingLayout):
             return 1
         return math.gcd(self.team // self.expert_parallel, config.n_routed_experts // self.expert_parallel)
 
+    def expert_ranks_per_node(self, local_ranks: int) -> int:
+        """How many of an expert group share a node, which has `local_ranks` unless `ranks_per_node` says otherwise."""
+        return math.gcd(self.ranks_per_node or local_ranks, self.expert_parallel)
+
     def stages_of(self, position: int) -> tuple[int, ...]:
         """Data goes down the pipeline and comes back, so the first rank has the first stage and the last."""
         return tuple(sorted({position, self.stages - 1 - position}))

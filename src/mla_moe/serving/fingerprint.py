@@ -1,7 +1,7 @@
 """Tells models apart cheaply, so that workers hand over a cache only where it means the same to both.
 
-It comes from the files, so no layout or sharding changes it. Training moves every row of a matrix, so one of each will
-do. An edit of a few other rows goes unseen.
+It comes from the files, so no layout or sharding changes it. Training moves a projection's rows together, so one row of
+each matrix will do. An edit of a few other rows goes unseen.
 """
 
 import hashlib
