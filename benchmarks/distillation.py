@@ -12,7 +12,8 @@ from pathlib import Path
 
 from harness import load, print_header, print_row
 from shares import cells, gain, share
-from transformers import AutoTokenizer, PrinterCallback, set_seed
+from training_runs import PLAIN_CPU, train_quietly
+from transformers import AutoTokenizer, set_seed
 
 from mla_moe.trainers import SFTConfig, SFTTrainer
 from mla_moe.trainers.arithmetic import Problem, is_correct, problems
@@ -57,15 +58,10 @@ def main() -> None:
             learning_rate=3e-4,
             warmup_steps=0.1,
             mtp_loss_weight=0,  # it is detached, and costs time
-            use_cpu=True,
-            bf16=False,
-            activation_checkpointing=False,
-            save_strategy="no",
-            disable_tqdm=True,
+            **PLAIN_CPU,
         )
         trainer = SFTTrainer(student, config, train_dataset=encoder.dataset(taught), processing_class=tokenizer)
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        train_quietly(trainer)
     scores["Distilled"] = outcomes(LocalModel(student, tokenizer, SCORING), test)
 
     print_header(["Model", f"Right, of {len(test)} held-out problems", "95% interval"])

@@ -12,8 +12,8 @@ from pathlib import Path
 import datasets
 import torch
 from harness import print_header, print_row
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast, PrinterCallback, logging
+from training_runs import QUIET, bare_tokenizer, train_quietly
+from transformers import logging
 
 from mla_moe import MlaMoeConfig, MlaMoeForCausalLM
 from mla_moe.trainers import SFTConfig, SFTTrainer
@@ -35,7 +35,6 @@ def rows_of(file: Path, limit: int | None = None) -> datasets.Dataset:
 def held_out_loss(fp8: bool, seed: int, args: argparse.Namespace) -> float:
     torch.manual_seed(seed)
     model = MlaMoeForCausalLM(MlaMoeConfig(**SHAPE))
-    vocabulary = Tokenizer(models.BPE({"<s>": 0, "</s>": 1, "<pad>": 2}, []))
     with tempfile.TemporaryDirectory() as scratch:
         config = SFTConfig(
             scratch,
@@ -51,18 +50,16 @@ def held_out_loss(fp8: bool, seed: int, args: argparse.Namespace) -> float:
             bias_update_speed=0.001,
             use_cpu=not torch.cuda.is_available(),
             activation_checkpointing=False,
-            save_strategy="no",
-            disable_tqdm=True,
+            **QUIET,
         )
         trainer = SFTTrainer(
             model,
             config,
             train_dataset=rows_of(args.train),
             eval_dataset=rows_of(args.held_out, HELD_OUT_ROWS),
-            processing_class=PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="</s>", pad_token="<pad>"),
+            processing_class=bare_tokenizer(),
         )
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        train_quietly(trainer)
         return trainer.evaluate()["eval_loss"]
 
 

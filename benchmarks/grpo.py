@@ -3,18 +3,15 @@
 Both sides get fp32 weights, AdamW, beta 0.04 and the same arguments, each in its own process. No completion ends early.
 """
 
-import resource
-import statistics
 import tempfile
-from itertools import pairwise
 from pathlib import Path
 
 import datasets
 import torch
 from harness import checkpoint, in_own_process, load, parser, print_header, print_row
 from tokenizers import Tokenizer, models, pre_tokenizers
-from train import Meter
-from transformers import PreTrainedTokenizerFast, PrinterCallback
+from training_runs import PLAIN_CPU, Meter, peak_resident_gib, train_quietly
+from transformers import PreTrainedTokenizerFast
 
 GROUP = 8
 WORKS = {"long-prompts": (2, 256, 64), "long-completions": (1, 32, 256)}  # prompts, their length, and a completion's
@@ -50,17 +47,11 @@ def measure(side: str, folder: Path, work: tuple[int, int, int], steps: int) -> 
             beta=0.04,
             loss_type="grpo",
             num_train_epochs=1,
-            use_cpu=True,
-            bf16=False,
-            activation_checkpointing=False,
-            save_strategy="no",
-            disable_tqdm=True,
+            **PLAIN_CPU,
         )
         trainer = GRPOTrainer(model, odd_share, args, data, processing_class=tokenizer, callbacks=[meter])
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-    step = statistics.median(end - start for start, end in pairwise(meter.ends))
-    return step, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        train_quietly(trainer)
+    return meter.median_step(), peak_resident_gib()
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ A reply is greedy, and right if its last number is. The gain's interval is over 
 """
 
 import argparse
-import math
 import statistics
 import tempfile
 import time
@@ -13,7 +12,9 @@ from typing import Any
 import datasets
 import torch
 from harness import print_header, print_row
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from shares import paired_gain
+from training_runs import PLAIN_CPU, train_quietly
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from mla_moe.trainers import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from mla_moe.trainers.arithmetic import correct_answer, marks, problems
@@ -40,9 +41,8 @@ class Curve(TrainerCallback):
             )
 
     def _print(self, step: int, reward: str, now: list[bool]) -> None:
-        gains = [100 * (after - before) for after, before in zip(now, self.first, strict=True)]
-        gain, margin = statistics.mean(gains), 1.96 * statistics.stdev(gains) / math.sqrt(len(gains))
-        interval = f"{gain:+.1f} ({gain - margin:+.1f} to {gain + margin:+.1f})" if step else ""
+        gain, low, high = (f"{100 * each:+.1f}" for each in paired_gain(self.first, now))
+        interval = f"{gain} ({low} to {high})" if step else ""
         print_row(
             [step, reward, f"{statistics.mean(now):.1%}", interval, f"{(time.process_time() - self.started) / 60:.0f}"]
         )
@@ -65,15 +65,13 @@ def main() -> None:
     train = problems(shown + options.steps * PROMPTS, held_out=False)
     datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory() as scratch:
-        common = {"use_cpu": not torch.cuda.is_available(), "activation_checkpointing": False, "num_train_epochs": 1}
-        common |= {"output_dir": scratch, "save_strategy": "no", "disable_tqdm": True, "bf16": False}
+        common = PLAIN_CPU | {"output_dir": scratch, "use_cpu": not torch.cuda.is_available(), "num_train_epochs": 1}
         worked = datasets.Dataset.from_list(
             [{"prompt": each.prompt, "completion": each.completion} for each in train[:shown]]
         )
         args = SFTConfig(per_device_train_batch_size=SFT_BATCH, learning_rate=3e-4, warmup_steps=0.1, **common)
         trainer = SFTTrainer(model, args, train_dataset=worked, processing_class=tokenizer)
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        train_quietly(trainer)
         trainer.optimizer.state.clear()
 
         bare = datasets.Dataset.from_list([{"prompt": each.prompt, "answer": each.answer} for each in train[shown:]])
@@ -86,8 +84,7 @@ def main() -> None:
             **common,
         )
         trainer = GRPOTrainer(model, correct_answer, args, bare, processing_class=tokenizer, callbacks=[curve])
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        train_quietly(trainer)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import datasets
 from harness import in_own_process, load, print_header, print_row
-from transformers import PrinterCallback
+from training_runs import PLAIN_CPU, train_quietly
 
 STEPS, LEARNING_RATE, LAST = 50, 5e-6, 10
 
@@ -38,17 +38,12 @@ def losses(side: str, dtype: str, args: argparse.Namespace) -> list[float]:
             max_steps=STEPS,
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
-            use_cpu=True,
-            bf16=False,
-            activation_checkpointing=False,
             logging_steps=1,
-            save_strategy="no",
-            disable_tqdm=True,
+            **PLAIN_CPU,
             **added_off,
         )
         trainer = SFTTrainer(model, config, train_dataset=datasets.Dataset.from_list(chats))
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        train_quietly(trainer)
     return [log["loss"] for log in trainer.state.log_history[:STEPS]]
 
 

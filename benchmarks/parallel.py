@@ -21,12 +21,11 @@ import torch
 import torch.distributed as dist
 from harness import SHAPES, checkpoint, parser, print_header, print_row
 from peft import LoraConfig
-from tokenizers import Tokenizer, models
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from train import Meter
-from transformers import PreTrainedTokenizerFast, PrinterCallback, logging
+from training_runs import QUIET, Meter, bare_tokenizer, train_quietly
+from transformers import logging
 
 from mla_moe import MlaMoeConfig, MlaMoeForCausalLM
 from mla_moe.modeling.parallel import Layout, load_part, part_of
@@ -76,7 +75,6 @@ def _train(folder: Path, layout: dict[str, int], work: Work, steps: int, callbac
     rows = steps * work.rows * work.gradient_accumulation_steps * int(os.environ.get("WORLD_SIZE", 1))
     words = MlaMoeConfig.from_pretrained(folder).vocab_size
     ids = torch.randint(3, words, (rows, work.length), generator=torch.manual_seed(0)).tolist()
-    vocabulary = Tokenizer(models.BPE({"<s>": 0, "</s>": 1, "<pad>": 2}, []))
     with tempfile.TemporaryDirectory() as scratch:
         args = SFTConfig(
             scratch,
@@ -85,20 +83,18 @@ def _train(folder: Path, layout: dict[str, int], work: Work, steps: int, callbac
             gradient_accumulation_steps=work.gradient_accumulation_steps,
             activation_checkpointing=work.activation_checkpointing,
             model_init_kwargs={"dtype": work.dtype},
-            **{"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True} | layout,
+            use_cpu=True,
+            bf16=False,
+            **QUIET | layout,
         )
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="</s>", pad_token="<pad>")
         options = {"callbacks": callbacks, "peft_config": LoraConfig(r=work.lora_r) if work.task == "lora" else None}
-        trainer = SFTTrainer(
-            str(folder), args, None, datasets.Dataset.from_dict({"input_ids": ids}), None, tokenizer, **options
-        )
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        data = datasets.Dataset.from_dict({"input_ids": ids})
+        train_quietly(SFTTrainer(str(folder), args, train_dataset=data, processing_class=bare_tokenizer(), **options))
 
 
 def _seconds_per_step(folder: Path, layout: dict[str, int]) -> float:
     _train(folder, layout, SPEED_WORK, 4, [meter := Meter(on_gpu=False)])
-    return statistics.median(end - start for start, end in pairwise(meter.ends))
+    return meter.median_step()
 
 
 def speed(args: argparse.Namespace) -> None:

@@ -15,7 +15,8 @@ from typing import Any
 import datasets
 import torch
 from harness import print_header, print_row
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, PrinterCallback, logging
+from training_runs import QUIET, train_quietly
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, logging
 
 from mla_moe.evaluation import Haystack, needle_test, score_text
 from mla_moe.evaluation.pictures import draw_expert_load, draw_losses, draw_needles
@@ -61,10 +62,9 @@ NEEDLE_EXTENSION = {"tokens": 800_000, "learning_rate": 0.03, "extension_stages"
 
 def trained(source: Source, tokenizer: PreTrainedTokenizerBase | None, seed: int, **settings: Any) -> PretrainTrainer:
     with tempfile.TemporaryDirectory() as scratch:
-        quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "ema_decay": 0}
+        quiet = {"use_cpu": True, **QUIET, "ema_decay": 0}
         trainer = PretrainTrainer(PretrainConfig(scratch, seed=seed, **quiet, **settings), [source], tokenizer)
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        train_quietly(trainer)
     trainer.model.eval()
     return trainer
 

@@ -15,7 +15,7 @@ import datasets
 import torch
 from harness import print_header, print_row
 from shares import cells, share
-from transformers import PrinterCallback
+from training_runs import PLAIN_CPU, train_quietly
 
 from mla_moe.trainers import RewardConfig, RewardTrainer
 from mla_moe.trainers.arithmetic import Problem, problems
@@ -75,16 +75,11 @@ def main() -> None:
             learning_rate=args.learning_rate,
             warmup_steps=0.1,
             pad_to_multiple_of=None,
-            use_cpu=True,
-            bf16=False,
-            activation_checkpointing=False,
-            save_strategy="no",
-            disable_tqdm=True,
+            **PLAIN_CPU,
         )
         train = datasets.Dataset.from_list(pairs(args.steps * BATCH, held_out=False))
         trainer = RewardTrainer(args.model, config, train_dataset=train)
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        train_quietly(trainer)
     results = [(pair["fault"], ranks_rightly(trainer, pair)) for pair in pairs(args.held_out, held_out=True)]
     print_header(["Fault", "Held-out pairs", "Ranked rightly", "95% interval"])
     for row in ("Any", *FAULTS):

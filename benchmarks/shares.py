@@ -1,8 +1,8 @@
-"""Shares of right outcomes, with 95% confidence intervals that also hold near 0 and 1."""
+"""Shares of right outcomes, and gains in them, with 95% confidence intervals."""
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist
+from statistics import NormalDist, fmean, stdev
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -10,7 +10,7 @@ Estimate = tuple[float, float, float]  # the value, and its interval's ends
 
 
 def share(outcomes: Sequence[bool]) -> Estimate:
-    """Wilson's score interval."""
+    """Wilson's score interval, which also holds near 0 and 1."""
     count, mean = len(outcomes), sum(outcomes) / len(outcomes)
     weight = _Z**2 / count
     centre = (mean + weight / 2) / (1 + weight)
@@ -27,6 +27,13 @@ def gain(before: Sequence[bool], after: Sequence[bool]) -> Estimate:
         change - math.hypot(new - new_low, old_high - old),
         change + math.hypot(new_high - new, old - old_low),
     )
+
+
+def paired_gain(before: Sequence[bool], after: Sequence[bool]) -> Estimate:
+    """Over the same problems, pair by pair. It is the normal approximation, so it needs many that change."""
+    changes = [new - old for old, new in zip(before, after, strict=True)]
+    change, margin = fmean(changes), _Z * stdev(changes) / math.sqrt(len(changes))
+    return change, change - margin, change + margin
 
 
 def cells(estimate: Estimate) -> list[str]:

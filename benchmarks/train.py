@@ -6,21 +6,15 @@ and backward passes, above what lies there between steps: the activations and th
 our back ends has a row.
 """
 
-import argparse
-import resource
-import statistics
 import tempfile
-import time
 from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import datasets
 import torch
 from harness import in_own_process, load, parser, print_header, print_row, source_for
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from training_runs import QUIET, Meter, bare_tokenizer, peak_resident_gib, train_quietly
 
 
 class Work(NamedTuple):
@@ -51,27 +45,6 @@ BACKENDS = {"cpu": ["auto"], "cuda": ["auto", "cuda"]}
 WARM_UP_AND_TIMED = {"cpu": (1, 3), "cuda": (3, 7)}
 
 
-class Meter(TrainerCallback):
-    def __init__(self, on_gpu: bool) -> None:
-        self.on_gpu = on_gpu
-        self.ends: list[float] = []
-        self.resting = self.activations = 0
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        if self.on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-            self.resting = torch.cuda.memory_allocated()
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        if self.on_gpu:
-            self.activations = torch.cuda.max_memory_allocated() - self.resting
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self.on_gpu:
-            torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
-
-
 def measure(side: str, source: Path | str, work: Work, device: str, backend: str = "auto") -> tuple[float, float]:
     """Tokens per second, and GiB."""
     model = load(side, source, work.dtype)
@@ -93,7 +66,6 @@ def measure(side: str, source: Path | str, work: Work, device: str, backend: str
     shape = (warm_up + timed) * work.rows, work.length
     ids = torch.randint(3, model.config.vocab_size, shape, generator=torch.manual_seed(0))
     datasets.disable_progress_bars()
-    vocabulary = Tokenizer(models.BPE({"<s>": 0, "</s>": 1, "<pad>": 2}, []))
     meter = Meter(device == "cuda")
     with tempfile.TemporaryDirectory() as scratch, kernels:
         args = SFTConfig(
@@ -104,29 +76,26 @@ def measure(side: str, source: Path | str, work: Work, device: str, backend: str
             use_cpu=device == "cpu",
             bf16=work.dtype == "bfloat16",
             activation_checkpointing=False,
-            save_strategy="no",
-            disable_tqdm=True,
+            **QUIET,
             **({"fp8": True} if work.fp8 else {}),
         )
         trainer = SFTTrainer(
             model,
             args,
             train_dataset=datasets.Dataset.from_dict({"input_ids": ids.tolist()}),
-            processing_class=PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="</s>", pad_token="<pad>"),
+            processing_class=bare_tokenizer(),
             peft_config=LoraConfig(r=16, target_modules="all-linear") if work.lora else None,
             callbacks=[meter],
         )
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-    step = statistics.median(end - start for start, end in pairwise(meter.ends[warm_up - 1 :]))
-    peak = meter.activations if meter.on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return work.rows * work.length / step, peak / 2**30
+        train_quietly(trainer)
+    peak = meter.activations / 2**30 if meter.on_gpu else peak_resident_gib()
+    return work.rows * work.length / meter.median_step(warm_up), peak
 
 
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--works", nargs="+", choices=WORKS["cpu"])
-    args: argparse.Namespace = options.parse_args()
+    args = options.parse_args()
     print_header(["Work", "Shape", "Batch", "TRL tokens/s", "Ours", "Faster", "TRL GiB", "Ours", "Smaller"])
     peers = {}
     for name in args.works or WORKS[args.device]:
