@@ -17,8 +17,10 @@ from mla_moe.cli import main
 from mla_moe.configuration.presets import PRESETS
 from mla_moe.modeling.parallel import Layout, distribute, load_part, loading_hollow, plan_placement
 from mla_moe.modeling.parallel.estimate import Work, kinds_of
+from mla_moe.modeling.parallel.memory import DITHER_BYTES
 from mla_moe.modeling.parallel.planning import Planner
 from mla_moe.trainers.lora import with_default_targets
+from mla_moe.trainers.precision import _dither
 
 # From the README of DeepSeek's EPLB: two layers' loads, and their slots under each policy.
 LOADS = [[90, 132, 40, 61, 104, 165, 39, 4, 73, 56, 183, 86], [20, 107, 104, 64, 19, 197, 187, 157, 172, 86, 16, 27]]
@@ -136,7 +138,13 @@ def test_the_command_prints_a_plan(folder, capsys):
         main([*flags, "--tensor_parallel", "4"])
 
 
-@pytest.mark.parametrize("flag", ["--devices", "--rows", "--length", "--gradient_accumulation_steps", "--lora_r"])
-def test_a_count_that_no_float_holds_is_refused(folder, flag):
-    with pytest.raises(SystemExit, match=f"{flag[2:]} must be from 1 to"):
-        main(["plan", str(folder), "--task", "lora", flag, str(10**400)])
+@pytest.mark.parametrize(
+    "name", ["devices", "rows", "length", "gradient_accumulation_steps", "lora_r", "micro_batches"]
+)
+def test_a_count_that_no_float_holds_is_refused(name):
+    with pytest.raises(SystemExit, match=f"{name} must be from 1 to"):
+        main(["plan", "16b", "--task", "lora", "--pipeline_parallel", "2", f"--{name}", str(10**400)])
+
+
+def test_the_plan_counts_the_trainers_own_table():
+    assert _dither(torch.device("cpu")).nbytes == DITHER_BYTES

@@ -6,7 +6,7 @@ from mla_moe.modeling.generation.chunks import CHUNK_TOKENS
 from mla_moe.modeling.parallel.estimate import Device
 
 _HEAD_TOKENS = 512  # whose logits exist at once
-_DITHER_BYTES = 2**24  # the table by which the trainers round 16-bit weights
+DITHER_BYTES = 2**24  # the trainers' table for rounding 16-bit weights. They lie above us, so a test pins it
 
 
 def peak_memory(device: Device) -> dict[str, float]:
@@ -18,11 +18,11 @@ def peak_memory(device: Device) -> dict[str, float]:
     gradients, numbers = sum(each.bytes for each in trained), sum(each.numbers / each.shards for each in trained)
     # A 16-bit weight also has its fp32 remainder there.
     weights["optimizer"] = sum(each.bytes * (6 if each.kind.itemsize == 2 else 2) for each in trained)
-    weights["optimizer"] += _DITHER_BYTES * any(each.kind.itemsize == 2 for each in trained)
+    weights["optimizer"] += DITHER_BYTES * any(each.kind.itemsize == 2 for each in trained)
     buckets = gradients if device.layout.is_data_parallel and device.ranks > 1 else 0  # DDP's
     accumulating = device.work.gradient_accumulation_steps * device.micro_batches > 1
     kept, gathered, head = _kept_activations(device), _gathered(device), _head(device)
-    working = max(_working(device, layer) for layer in device.layers)
+    working = _most_working(device)
     moments = [
         {"gradients": gradients * accumulating, "activations": kept + head[0], "gathered": gathered[0]},
         {"gradients": gradients * accumulating, "activations": kept + head[1] + working, "gathered": gathered[1]},
@@ -37,7 +37,7 @@ def _generating(device: Device) -> dict[str, float]:
     config, work = device.config, device.work
     width = len(device.layers) * (config.kv_lora_rank + config.qk_rope_head_dim) * work.itemsize
     tokens = work.rows * work.length
-    prefill = max(_working(device, layer) for layer in device.layers) / 2 * min(1, CHUNK_TOKENS / tokens)
+    prefill = _most_working(device) / 2 * min(1, CHUNK_TOKENS / tokens)
     return {"cache": 1.25 * tokens * width, "activations": prefill, "gathered": _gathered(device)[1]}
 
 
@@ -88,6 +88,11 @@ def _working(device: Device, layer: int) -> float:
     if device.work.activation_checkpointing or not device.learns:
         return device.tokens * (3 * hidden + max(attention, 1.5 * feed_forward + _attended(device)))
     return device.tokens * max(attention - feed_forward, 0.5 * feed_forward + 2 * hidden)
+
+
+def _most_working(device: Device) -> float:
+    """Layers differ only in whether they have experts, and those that have none come first."""
+    return max(_working(device, min(device.layers)), _working(device, max(device.layers)))
 
 
 def _kept_activations(device: Device) -> float:

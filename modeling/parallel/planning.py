@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
+from transformers.utils.logging import tqdm
+
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling.parallel.estimate import Device, Work, check_count, kinds_of
 from mla_moe.modeling.parallel.layout import Layout
@@ -36,6 +38,7 @@ class Planner:
     def _devices(self, layout: Layout, ranks: int) -> Iterator[Device]:
         check_count("The number of devices", ranks)
         layout.check(self.config, ranks)
+        check_count("micro_batches", layout.micro_batches or 1)
         if self.work.task == "generate" and layout.pipeline_parallel > 1:
             raise ValueError("A pipeline only trains: pipeline_parallel must be 1 to generate.")
         for position in range(layout.pipeline_parallel):
@@ -52,7 +55,7 @@ class Planner:
 
     def smallest(self, memory: float, like: Layout) -> Plan | None:
         """Of the layouts in powers of two with the fewest ranks, the one that sends least for each token."""
-        for ranks in _powers_of_two(MAX_RANKS):
+        for ranks in tqdm(_powers_of_two(MAX_RANKS), desc="Searching", unit="size", leave=False, delay=1):
             plans = [
                 self.plan(layout, ranks) for layout in self._layouts(ranks, like) if self._fits(layout, ranks, memory)
             ]
