@@ -13,9 +13,10 @@ import openai
 import pytest
 import tiny
 
+from mla_moe.serving.addresses import bound_socket
 from mla_moe.serving.engine import Engine
-from mla_moe.serving.loading import policy_for
-from mla_moe.serving.server import Server, bound_socket
+from mla_moe.serving.policy import policy_for
+from mla_moe.serving.server import Server
 from mla_moe.serving.settings import Settings
 
 USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")  # by OpenAI's client
@@ -25,10 +26,11 @@ ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 4000, "extra_body": {"i
 
 
 @contextmanager
-def running(model=None, tokenizer=None, **settings):
+def running(model=None, tokenizer=None, fingerprint="tiny", **settings):
     model, settings = model or tiny.model(), Settings("tiny", **{"port": 0, "cache_gib": 0.05} | settings)
     with bound_socket(settings) as bound:
-        server = Server(settings, bound, Engine(model, policy_for(model, settings)), tokenizer or tiny.tokenizer())
+        engine = Engine(model, policy_for(model, settings))
+        server = Server(settings, bound, engine, tokenizer or tiny.tokenizer(), fingerprint)
         thread = threading.Thread(target=server.run)
         thread.start()
         try:

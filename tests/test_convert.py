@@ -64,6 +64,16 @@ def test_an_inexact_source_is_refused_with_the_reason(fields, reason, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"), [(["--experts", 10**12], "machine's memory"), (["--top-k", 9], r"exceed --experts \(8\)")]
+)
+def test_impossible_experts_are_refused_before_any_weight_is_read(flags, words, tmp_path):
+    tiny.dense(tmp_path / "source")
+    (tmp_path / "source" / "model.safetensors").write_bytes(b"no weights")
+    with pytest.raises(SystemExit, match=words):
+        convert(tmp_path / "source", tmp_path / "out", *flags)
+
+
 def test_a_damaged_source_is_named(tmp_path):
     tiny.dense(tmp_path / "source")
     shard = tmp_path / "source" / "model.safetensors"
@@ -96,6 +106,18 @@ def test_a_failed_write_leaves_the_old_model(failure, folder):
         (staging / "config.json").write_text("half")
         raise failure
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_overwriting_reaches_into_subfolders(folder):
+    (folder / "ema").mkdir()
+    for name in ("ema/config.json", "ema/notes.txt"):
+        (folder / name).write_text("old")
+    with model_folder(folder, overwrite=True) as staging:
+        for name in ("config.json", "ema/config.json", "more/config.json"):
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_text("new")
+    found = {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*.*")}
+    assert found == {"config.json": "new", "ema/config.json": "new", "more/config.json": "new", "ema/notes.txt": "old"}
 
 
 @pytest.mark.hub

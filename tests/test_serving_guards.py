@@ -13,7 +13,7 @@ from servers import ENDLESS, HELLO, client, eventually, metric, plain
 
 from mla_moe.cli import main
 from mla_moe.serving import prefillers
-from mla_moe.serving.gate import KEY_VARIABLE
+from mla_moe.serving.addresses import KEY_VARIABLE
 
 pytestmark = servers.USES_COMPLETIONS
 MODEL = tiny.model()
@@ -38,6 +38,13 @@ REFUSED = [
     (COMPLETIONS, {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
     (COMPLETIONS, {"prompt": ["a", "b"], "n": 3}, 400, "4 replies, not 6"),
     (COMPLETIONS, {"prompt": "a", "logit_bias": {"103": 1}}, 400, "vocabulary"),
+    (COMPLETIONS, {"prompt": "a", "logit_bias": dict.fromkeys(range(2000), "")}, 400, "at most 1024 entries"),
+    (CHAT, {"messages": HELLO, "chat_template_kwargs": dict.fromkeys(range(99), ())}, 400, "at most 16 entries"),
+    (COMPLETIONS, {"prompt": [[3]] * 10**5}, 400, "at most 16384 prompts"),
+    (COMPLETIONS, {"prompt": ["a"] * 99, "n": 10**4299}, 400, "n: Input should be less"),
+    (COMPLETIONS, {"prompt": [3, 1.5]}, 400, "valid integer"),
+    (COMPLETIONS, {"prompt": "a", "stop": ["a"] * 17}, 400, "at most 16 items"),
+    (COMPLETIONS, {"prompt": "a", "stop": "a" * 257}, 400, "at most 256 characters"),
     (COMPLETIONS, {"prompt": "a", "stop": [""]}, 400, "stop"),
     (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
     (COMPLETIONS, {"prompt": "a", "model": "other"}, 404, "only the model 'tiny'"),
@@ -123,6 +130,12 @@ def test_bad_flags_are_refused(folder, monkeypatch, flags, words):
         main(["serve", str(folder), *flags])
 
 
+def test_the_open_path_holds_no_place_and_no_body(monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "secret")
+    with servers.running(MODEL) as server, plain(server.url) as http:
+        assert [http.request(method, "/health", content=b"a").status_code for method in ("POST", "GET")] == [401, 413]
+
+
 def test_a_key_guards_the_api_and_the_hand_over(monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "secret")
     with servers.running(prefill_only=True) as prefill, servers.running(prefill_url=[prefill.url]) as decode:
@@ -133,12 +146,15 @@ def test_a_key_guards_the_api_and_the_hand_over(monkeypatch):
         assert [plain(decode.url).get(path).status_code for path in ("/metrics", "/health")] == [401, 200]
 
 
-def test_a_prefill_worker_for_another_model_is_not_used():
-    with (
-        servers.running(prefill_only=True, name="other") as prefill,
-        servers.running(prefill_url=[prefill.url]) as decode,
-    ):
-        assert plain(decode.url).post(COMPLETIONS, json={"prompt": "a"}).status_code == 502
+@pytest.mark.parametrize(("field", "words"), [("name", "another name"), ("fingerprint", "other weights")])
+def test_a_prefill_worker_for_another_model_is_not_used(field, words):
+    with servers.running(prefill_only=True, **{field: "other"}) as prefill:
+        with servers.running(prefill_url=[prefill.url]) as decode:
+            response = plain(decode.url).post(COMPLETIONS, json={"prompt": "a"})
+            assert response.status_code == 502 and words in response.text
+        with servers.running(prefill_only=True) as same, servers.running(prefill_url=[prefill.url, same.url]) as decode:
+            assert plain(decode.url).post(COMPLETIONS, json={"prompt": "a"}).status_code == 200
+        assert metric(prefill.url, "prompt_tokens_total") == 0
 
 
 def test_a_prefill_worker_that_hangs_or_dies_is_passed_over_and_may_return(monkeypatch):

@@ -21,6 +21,13 @@ from mla_moe.modeling.parallel.grid import Axis
 from mla_moe.modeling.parallel.layout import Layout
 from mla_moe.modeling.parallel.pieces import cut_of, is_shardable, layer_of
 
+_LARGEST_COUNT = 10**9
+
+
+def check_count(name: str, count: int) -> None:
+    if not 1 <= count <= _LARGEST_COUNT:
+        raise ValueError(f"{name} must be from 1 to {_LARGEST_COUNT:,}, not {count}.")
+
 
 @dataclass
 class Work:
@@ -36,8 +43,7 @@ class Work:
 
     def __post_init__(self) -> None:
         for name in ("rows", "length", "gradient_accumulation_steps", "lora_r"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+            check_count(name, getattr(self, name))
 
     @property
     def itemsize(self) -> int:
@@ -111,7 +117,7 @@ class Device:
         self.learns = self.work.task != "generate"
         self.micro_batches = 1 if layout.stages == 1 else layout.micro_batches or max(self.work.rows, layout.stages)
         self.tokens = -(-self.work.rows // self.micro_batches) * self.work.length  # of one micro-batch
-        self.per_node = math.gcd(layout.ranks_per_node or self.ranks, layout.expert_parallel)
+        self.per_node = layout.expert_ranks_per_node(self.ranks)
 
     def _holdings(self, held: set[int | None]) -> Iterator[Holding]:
         config, layout = self.config, self.layout

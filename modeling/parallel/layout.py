@@ -57,6 +57,10 @@ class Layout(TrainingLayout):
             return 1
         return math.gcd(self.team // self.expert_parallel, config.n_routed_experts // self.expert_parallel)
 
+    def expert_ranks_per_node(self, local_ranks: int) -> int:
+        """How many of an expert group share a node, which has `local_ranks` unless `ranks_per_node` says otherwise."""
+        return math.gcd(self.ranks_per_node or local_ranks, self.expert_parallel)
+
     def stages_of(self, position: int) -> tuple[int, ...]:
         """Data goes down the pipeline and comes back, so the first rank has the first stage and the last."""
         return tuple(sorted({position, self.stages - 1 - position}))
@@ -115,6 +119,8 @@ class Layout(TrainingLayout):
         for name in ("fp8_dispatch", "redundant_experts", "overlap"):
             if getattr(self, name) and ranks == 1:
                 raise ValueError(f"{name} needs an expert_parallel above 1.")
+        if self.redundant_experts > (most := config.n_routed_experts * (ranks - 1)):
+            raise ValueError(f"redundant_experts must be at most {most}, with which each rank can hold every expert.")
         for name in ("redundant_experts", "overlap"):
             if getattr(self, name) and self.sharded_parallel * self.pipeline_parallel > 1:
                 raise ValueError(f"{name} cannot be combined with sharded_parallel or pipeline_parallel.")

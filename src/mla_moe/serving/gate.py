@@ -2,28 +2,18 @@
 
 import asyncio
 import hmac
-import ipaddress
 from contextlib import ExitStack
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mla_moe.serving.addresses import KEY_VARIABLE, is_loopback
 from mla_moe.serving.errors import ApiError
 from mla_moe.serving.metrics import Metrics
 
-KEY_VARIABLE = "MLA_MOE_API_KEY"
 _BODY_SECONDS = 30
 _CLIENT_LEFT = 499
-
-
-def is_loopback(url: str) -> bool:
-    try:
-        host = urlsplit(url).hostname
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 @dataclass
@@ -47,7 +37,7 @@ class Gate:
 
         with ExitStack() as cleanup:
             try:
-                if scope["path"] != "/health":
+                if (request.method, scope["path"]) != ("GET", "/health"):
                     self._check_access(request)
                 if request.method == "POST":
                     self._take_place(cleanup)
@@ -82,16 +72,17 @@ class Gate:
 
     async def _body(self, request: Request) -> bytes:
         body, declared = bytearray(), int(request.headers.get("content-length", 0))
+        most = self.max_body if request.method == "POST" else 0  # only those are counted
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 parts = request.stream()
-                while max(declared, len(body)) <= self.max_body:
+                while max(declared, len(body)) <= most:
                     if (part := await anext(parts, None)) is None:
                         return bytes(body)
                     body += part
         except TimeoutError:
             raise ApiError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
-        raise ApiError(413, f"The body is larger than the limit of {self.max_body} bytes.")
+        raise ApiError(413, f"The body is larger than the limit of {most} bytes.")
 
     async def _run_while_wanted(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """Whether the whole response was sent."""

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,13 +16,16 @@ import torch.multiprocessing
 from transformers import PreTrainedTokenizerBase
 
 from mla_moe.modeling.parallel import Layout, distribute, loading_hollow, part_of
+from mla_moe.serving.addresses import bound_socket
 from mla_moe.serving.engine import Engine
-from mla_moe.serving.loading import Source, policy_for
+from mla_moe.serving.loading import Source
+from mla_moe.serving.policy import policy_for
 from mla_moe.serving.ranks import SpreadEngine
-from mla_moe.serving.server import Server, bound_socket
+from mla_moe.serving.server import Server
 from mla_moe.serving.settings import Settings
 
 _KILL_AFTER = 2  # seconds that the other ranks get once one has died
+_WARMING_UP = "Warming up."
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +40,23 @@ def serve(settings: Settings) -> None:
         with bound_socket(settings) as bound:
             source = Source(settings.model)
             layout.check(source.config, 1)
+            _say(f"Loading {settings.model}.")
             tokenizer = source.tokenizer()
             model = source.inner(source.model(settings.dtype, "auto" if torch.cuda.is_available() else None))
-            _answer(settings, bound, Engine(model, policy_for(model, settings)), tokenizer)
+            _say(_WARMING_UP)
+            _answer(settings, bound, source, Engine(model, policy_for(model, settings)), tokenizer)
 
 
-def _answer(settings: Settings, bound: socket.socket, engine: Engine, tokenizer: PreTrainedTokenizerBase) -> None:
-    server = Server(settings, bound, engine, tokenizer)
+def _say(stage: str, rank: int = 0) -> None:
+    if rank == 0:
+        print(stage, file=sys.stderr, flush=True)
+
+
+def _answer(
+    settings: Settings, bound: socket.socket, source: Source, engine: Engine, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    hands_over = settings.prefill_only or settings.prefill_url
+    server = Server(settings, bound, engine, tokenizer, source.fingerprint() if hands_over else "")
     # SIGTERM may come twice, from a supervisor and from our own launcher. Only a second Ctrl-C is impatient.
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
     signal.signal(signal.SIGINT, lambda *_: server.stop(at_once=server.is_stopping))
@@ -58,6 +72,7 @@ def _answer(settings: Settings, bound: socket.socket, engine: Engine, tokenizer:
 def _start_ranks(settings: Settings, ranks: int) -> None:
     bound_socket(settings).close()
     Layout(**settings.layout).check(Source(settings.model).config, ranks)
+    _say(f"Starting {ranks} ranks.")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     with tempfile.TemporaryDirectory() as folder:
         job = torch.multiprocessing.spawn(_serve_on_one_node, (ranks, Path(folder), settings), ranks, join=False)
@@ -91,6 +106,7 @@ def _serve_rank(settings: Settings, rank: int, ranks: int, local_rank: int, stor
     with bound_socket(settings) if rank == 0 else nullcontext() as bound:
         source = Source(settings.model)
         Layout(**settings.layout).check(source.config, ranks)
+        _say(f"Loading {settings.model} on {ranks} ranks.", rank)
         tokenizer = None if bound is None else source.tokenizer()
         if torch.cuda.is_available():
             torch.cuda.set_device(local_rank)
@@ -99,9 +115,10 @@ def _serve_rank(settings: Settings, rank: int, ranks: int, local_rank: int, stor
             part = part_of(distribute(source.model(settings.dtype), Layout(**settings.layout)))
         assert part is not None
         part.dispatcher.set_delay(settings.dispatch_delay)
+        _say(_WARMING_UP, rank)
         engine = SpreadEngine(part, policy_for(part.model, settings))
         if bound is not None:
-            _answer(settings, bound, engine, tokenizer)
+            _answer(settings, bound, source, engine, tokenizer)
         else:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)  # rank 0 says when the last request is answered
