@@ -11,7 +11,7 @@ def read_settings(file: Path) -> dict[str, Any]:
         return {}
     try:
         settings = json.loads(file.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}.") from error
     if not isinstance(settings, dict):
         raise ValueError(f"{file} must hold a JSON object.")

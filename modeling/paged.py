@@ -23,7 +23,7 @@ _SPARE = 256
 _MAX_REPLAYED_TOKENS = 128  # beyond, Python is a small part of a pass
 
 
-def _with_room(needed: int) -> int:
+def with_room(needed: int) -> int:
     return needed + max(_SPARE, needed // 4)
 
 
@@ -63,7 +63,7 @@ class Pool:
 
     def _grow(self, needed: int) -> None:
         if needed > self.capacity:
-            self.capacity = max(needed, min(_with_room(needed), self.limit))
+            self.capacity = max(needed, min(with_room(needed), self.limit))
             for index, parts in self.layers.items():
                 self.layers[index] = tuple(map(self._room_for, parts))
 
@@ -116,7 +116,7 @@ class PagedCache:
             if row.length > len(row.slots):
                 row.slots = np.concatenate([row.slots, self.pool.take(max(RUN, row.length - len(row.slots)))])
         if self.longest > self._table.shape[1] or self._capacity != self.pool.capacity:
-            self._resize(_with_room(self.longest))
+            self._resize(with_room(self.longest))
         for index, row in enumerate(self.rows):
             if (listed := self._listed[index]) < row.length:
                 self._listed[index] = end = min(len(row.slots), self._table.shape[1])

@@ -45,11 +45,8 @@ class ShardWriter:
     """
 
     def __init__(self, folder: Path, number: int = 0) -> None:
-        self.folder, self.number, self.buffer = (
-            folder,
-            number,
-            torch.empty(SHARD_BYTES, dtype=torch.uint8, device="cpu"),
-        )
+        self.folder, self.number = folder, number
+        self.buffer = torch.empty(SHARD_BYTES, dtype=torch.uint8, device="cpu")
         self.waiting, self.used = dict[str, Tensor](), 0
         self.written: Written = {}
 

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import get_checkpoint_shard_files
 
 from mla_moe.configuration.quantization import SCALE_SUFFIX
 from mla_moe.modeling.kernels.fp8 import FP8, BlockScaled, dequantize, quantize, scales_shape
@@ -22,15 +20,6 @@ def missing_tensors_error(source: str, names: Iterable[str]) -> OSError:
     names = sorted(names)
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return OSError(f"The checkpoint {source} lacks {', '.join(names[:_NAMES_SHOWN])}{more}.")
-
-
-def shards_in(folder: Path) -> list[str]:
-    """In transformers' order of preference."""
-    if (folder / SAFE_WEIGHTS_NAME).is_file():
-        return [str(folder / SAFE_WEIGHTS_NAME)]
-    if not (folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
-        raise FileNotFoundError(f"{folder} has neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}.")
-    return list(get_checkpoint_shard_files(str(folder), str(folder / SAFE_WEIGHTS_INDEX_NAME))[0])
 
 
 def _parts(name: str) -> int:

@@ -15,7 +15,7 @@ def test_chunks_give_the_whole_loss_and_gradients(device, tokens, width, vocabul
     targets = torch.randint(vocabulary, (tokens,), device=device)
     logits = F.linear(*inputs)
     expected = F.cross_entropy(logits, targets, reduction="sum")
-    with mock.patch.multiple(cross_entropy, _CPU_TILE=(3, 7), _GPU_TILE=(3, 7)):
+    with mock.patch.multiple(cross_entropy, CPU_TILE=(3, 7), _GPU_TILE=(3, 7)):
         loss, predictions = linear_cross_entropy(*inputs, targets)
     assert_close((loss, predictions), (expected, logits.argmax(1)))
     assert_close(torch.autograd.grad(loss / 3, inputs), torch.autograd.grad(expected / 3, inputs))

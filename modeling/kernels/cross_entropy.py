@@ -9,7 +9,7 @@ from torch import Tensor
 from mla_moe.modeling.kernels.products import compute_dtype, product, zeros_like
 
 # Tokens in a chunk, and words in each of its tiles. A CPU's tiles stay in its cache; a GPU wants few, large launches.
-_CPU_TILE, _GPU_TILE = (512, 2048), (1024, 2**20)
+CPU_TILE, _GPU_TILE = (512, 2048), (1024, 2**20)
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden) if with_grad and ctx.needs_input_grad[0] else None
         weight_grad = zeros_like(weight, torch.float32) if with_grad and ctx.needs_input_grad[1] else None
         dtype = compute_dtype(weight)
-        tokens, words = _CPU_TILE if hidden.is_cpu else _GPU_TILE
+        tokens, words = CPU_TILE if hidden.is_cpu else _GPU_TILE
         hidden, tiles = hidden.to(dtype), weight.to(dtype).split(words)
         loss, predictions = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(targets)
         for start in range(0, len(hidden), tokens):

@@ -3,9 +3,10 @@
 from collections import Counter
 
 from mla_moe.modeling.generation.chunks import CHUNK_TOKENS
+from mla_moe.modeling.kernels.cross_entropy import CPU_TILE
+from mla_moe.modeling.paged import with_room
 from mla_moe.modeling.parallel.estimate import Device
 
-_HEAD_TOKENS = 512  # whose logits exist at once
 DITHER_BYTES = 2**24  # the trainers' table for rounding 16-bit weights. They lie above us, so a test pins it
 
 
@@ -38,7 +39,7 @@ def _generating(device: Device) -> dict[str, float]:
     width = len(device.layers) * (config.kv_lora_rank + config.qk_rope_head_dim) * work.itemsize
     tokens = work.rows * work.length
     prefill = _most_working(device) / 2 * min(1, CHUNK_TOKENS / tokens)
-    return {"cache": 1.25 * tokens * width, "activations": prefill, "gathered": _gathered(device)[1]}
+    return {"cache": with_room(tokens) * width, "activations": prefill, "gathered": _gathered(device)[1]}
 
 
 def _gathered(device: Device) -> tuple[float, float]:
@@ -113,6 +114,6 @@ def _head(device: Device) -> tuple[float, float]:
         return 0, 0
     config, losses = device.config, 1 + device.config.num_nextn_predict_layers
     gradient = 4 * config.vocab_size * config.hidden_size * (device.work.task == "train")
-    logits = 4 * config.vocab_size * min(_HEAD_TOKENS, device.tokens)
+    logits = 4 * config.vocab_size * min(CPU_TILE[0], device.tokens)
     states = 3 * losses * device.tokens * config.hidden_size * device.work.itemsize
     return losses * gradient + states + max(gradient, 2 * logits), losses * gradient + states / 3
