@@ -62,7 +62,7 @@ def run(**flags: Any) -> None:
     job = TrainingJob(**flags)
     args, options, rewards, teaching = job.begin(SFTConfig, RewardOptions, TeacherOptions)
     job.protect(teaching.teacher, "the teacher")
-    records = job.records("grpo")
+    records = job.records("grpo", args)
     checks = [rewards.function(name, records.column_names) for name in rewards.names(records.column_names)]
     encoder = SampleEncoder(load_tokenizer(job.model))
     peft_config = options.peft_config()

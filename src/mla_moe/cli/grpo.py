@@ -27,7 +27,7 @@ class JudgeOptions:
 def run(**flags: Any) -> None:
     job = TrainingJob(**flags)
     args, options, rewards, judging = job.begin(GRPOConfig, RewardOptions, JudgeOptions)
-    records = job.records("grpo")
+    records = job.records("grpo", args)
     sampling = Sampling(judging.judge_max_new_tokens)
 
     def policy(conversations: Sequence[Conversation]) -> Iterator[tuple[int, Reply]]:

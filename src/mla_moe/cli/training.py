@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from accelerate.utils import broadcast_object_list
 from transformers import Trainer
@@ -19,6 +20,8 @@ from mla_moe.configuration.options import setting
 from mla_moe.hub_upload import model_folder, refuse_full_folder
 from mla_moe.trainers.data import Records
 from mla_moe.trainers.resuming import last_whole_checkpoint
+
+_RECORDS_PER_PROCESS, _MOST_PROCESSES = 2000, 16
 
 
 @dataclass
@@ -84,8 +87,13 @@ class TrainingJob:
         print(f"{self.output} holds no checkpoint, so training starts from its first step.", file=sys.stderr)
         return None
 
-    def records(self, trainer: str) -> Any:
-        return Records(self.data, trainer, self.columns).dataset()
+    def records(self, trainer: str, args: Any) -> Any:
+        """TRL tokenizes one record at a time, so many are shared out among the cores."""
+        records = Records(self.data, trainer, self.columns).dataset()
+        processes = min(len(records) // _RECORDS_PER_PROCESS, psutil.cpu_count() or 1, _MOST_PROCESSES)
+        if processes > 1 and getattr(args, "dataset_num_proc", 1) is None:
+            args.dataset_num_proc = processes
+        return records
 
     def protect(self, source: str, role: str) -> None:
         folder = Path(source).resolve()
