@@ -76,7 +76,7 @@ def test_any_error_is_one_line(monkeypatch, capsys):
         raise RuntimeError("out of\nmemory")
 
     with pytest.raises(SystemExit, match="2"):
-        main(["sft", "model"])
+        main(["sft", "someone/model"])
     assert capsys.readouterr().err.count("\n") == 1
     monkeypatch.setattr("mla_moe.cli.data.run", fail)
     with pytest.raises(SystemExit, match=r"^mla-moe: RuntimeError: out of memory .*$"):
@@ -104,3 +104,37 @@ def test_an_interrupted_run_resumes_to_the_same_weights(signals, folder, tmp_pat
         run("broken")
     assert (tmp_path / "broken" / "checkpoint-2").exists() == (len(signals) == 1)
     assert_close(run("broken", "--resume"), run("whole"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("command", [["chat"], ["eval"], ["serve"], ["convert", "--to", "fp8"]])
+@pytest.mark.parametrize("model", ["mistyped", "./a/mistyped", "."])
+def test_a_mistyped_folder_is_not_taken_for_a_hub_id(command, model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        main([*command, model])
+    assert f"{model} is neither a folder with a config.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "removed", "message"),
+    [
+        ("sft", ["--lora_r", 4], [], "only with --use_peft"),
+        ("sft", ["--eval_strategy", "epoch"], [], "needs --eval-data"),
+        ("sft", [], ["chat_template.jinja"], "has no chat template"),
+        ("sft", [], ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json"], "has no tokenizer"),
+        ("grpo", ["--per_device_train_batch_size", 16], [], "takes 2 prompts, and the data set has 1"),
+    ],
+)
+def test_a_run_that_cannot_be_what_was_meant_is_refused(command, flags, removed, message, folder, tmp_path):
+    for name in removed:
+        (folder / name).unlink()
+    with pytest.raises(SystemExit, match=message):
+        train(command, folder, [{"question": "1 + 1?", "answer": 2}], tmp_path / "out", *flags)
+
+
+@pytest.mark.parametrize("command", ["sft", "reward", "grpo"])
+def test_held_out_records_are_scored(command, folder, tmp_path):
+    records = [{"question": "1 + 1?", "answer": 2, "chosen": "2", "rejected": "3"}]
+    flags = ["--eval-data", tmp_path / "out.jsonl", *(["--max_completion_length", 2] if command == "grpo" else [])]
+    train(command, folder, records, tmp_path / "out", *flags)
+    assert "eval_loss" in (tmp_path / "out" / "training_record.json").read_text()

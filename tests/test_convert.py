@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mla_moe.cli import DEMO_SOURCE, main
+from mla_moe.cli import main
+from mla_moe.cli.parser import DEMO_SOURCE
 from mla_moe.hub_upload import model_folder
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

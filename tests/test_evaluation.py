@@ -70,6 +70,7 @@ def test_the_command_prints_json_or_a_table(folder, tmp_path, capsys):
         (["--text", tmp_path / "blank.txt"], "no text"),
         (["--text", tmp_path / "absent.txt"], "does not exist"),
         (["--needle", 20], "no room"),
+        (["--needle", 10**9], "lengths up to"),
         (["--needle", "--limit", 2], "only with --tasks"),
     ]:
         with pytest.raises(SystemExit, match=message):

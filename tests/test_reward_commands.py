@@ -81,7 +81,7 @@ def test_the_policy_may_be_its_own_judge(folder, tmp_path, monkeypatch):
 def test_grpo_checks_its_rewards_before_it_loads_a_model(records, more, cause, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SystemExit, match=cause):
-        train("grpo", tmp_path / "no" / "model", records, tmp_path / "out", *more)
+        train("grpo", "no/model", records, tmp_path / "out", *more)
 
 
 @pytest.mark.parametrize("command", ["sft", "reward", "grpo", "distill"])

@@ -28,6 +28,8 @@ TOKENIZER_FILES = (
 def load_tokenizer(source: str | Path, **hub_options: Any) -> PreTrainedTokenizerBase:
     """As `AutoTokenizer`, but it reads tiktoken vocabularies without their code, and heeds `add_bos_token`."""
     folder = _local_folder(source, **hub_options)
+    if not any(any(folder.glob(name)) for name in (*TOKENIZER_FILES, TIKTOKEN_FILE)):
+        raise FileNotFoundError(f"{source} has no tokenizer: no {_TOKENIZER} and no {TOKENIZER_CONFIG}.")
     config = read_settings(folder / TOKENIZER_CONFIG)
     if _needs_code(folder, config):
         with tempfile.TemporaryDirectory() as scratch:

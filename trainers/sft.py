@@ -50,12 +50,17 @@ class SFTConfig(ObjectiveArguments, trl.SFTConfig):
 
 def _choose_template(tokenizer: Any, args: Any, dataset: Any) -> None:
     """Ours, where it is asked for, or where chats need one and there is none."""
-    wants_ours = getattr(args, "deepseek_chat", False)
-    if not (wants_ours or tokenizer.chat_template) and has_deepseek_roles(tokenizer):
-        record: dict[str, Any] = next(iter(dataset or ()), {})
-        wants_ours = is_conversational(record) or is_conversational_from_value(record)
-    if wants_ours:
+    if getattr(args, "deepseek_chat", False):
         use_deepseek_chat(tokenizer)
+    elif not (tokenizer.chat_template or args.chat_template_path):
+        record: dict[str, Any] = next(iter(dataset or ()), {})
+        if "input_ids" not in record and (is_conversational(record) or is_conversational_from_value(record)):
+            if not has_deepseek_roles(tokenizer):
+                raise ValueError(
+                    "The records are chats, and the model has no chat template. Name one with chat_template_path, or "
+                    "give plain text in a prompt and a completion column."
+                )
+            use_deepseek_chat(tokenizer)
 
 
 def _has_target(example: dict[str, Any]) -> bool:
@@ -90,7 +95,8 @@ class SFTTrainer(ObjectiveTrainer, trl.SFTTrainer):
     def __init__(self, *positional: Any, **named: Any) -> None:
         arguments = completed(trl.SFTTrainer, SFTConfig, positional, named)
         self.mtp_only = getattr(arguments["args"], "mtp_only", False)
-        _choose_template(arguments["processing_class"], arguments["args"], arguments.get("train_dataset"))
+        data = None if arguments.get("formatting_func") else arguments.get("train_dataset")
+        _choose_template(arguments["processing_class"], arguments["args"], data)
         super().__init__(**arguments)
         if self.layout.pipeline_parallel > 1 and (self.mtp_only or self._has_own_loss()):
             raise ValueError("A pipeline trains on the objective itself: it takes no mtp_only and no other loss.")

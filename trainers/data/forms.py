@@ -112,10 +112,7 @@ def _chat(row: Row) -> Row:
 
 
 def _example(row: Row) -> Row:
-    references = {name: row[name] for name in _REFERENCE if name in row}
-    prompt, reply = _prompt(row), _take(row, *_COMPLETION, *_REFERENCE)
-    row |= references  # the rewards read them too
-    return _exchange(prompt, {"completion": reply})
+    return _exchange(_prompt(row), {"completion": _take(row, *_COMPLETION, *_REFERENCE)})
 
 
 def _pair(row: Row) -> Row:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +49,9 @@ class GRPOTrainer(ObjectiveTrainer, trl.GRPOTrainer):
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         arguments = completed(trl.GRPOTrainer, GRPOConfig, positional, named)
-        model = arguments["model"]
+        model, args, data = arguments["model"], arguments["args"], arguments.get("train_dataset")
+        if isinstance(data, Sized) and len(data) < (least := args.generation_batch_size // args.num_generations):
+            raise ValueError(f"A step takes {least} prompts, and the data set has {len(data)}. Lower the batch size.")
         replaced: dict[str, Any] = {"is_adapter_zero_initialized": lambda _: True}  # so that it adds no second adapter
         # TRL would ask any one of a record's prompt, completion, messages, chosen and rejected.
         replaced["is_conversational"] = lambda record: trl.is_conversational({"prompt": record.get("prompt")})

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM
 from transformers.trainer import TRAINER_STATE_NAME
 
@@ -23,7 +24,7 @@ from mla_moe.tokenization import load_tokenizer
 from mla_moe.trainers.data.sources import Source, read_source
 
 _PASSAGE_CHARACTERS = 2**18
-_SHORTEST_NEEDLE_TEST = 128
+_SHORTEST_NEEDLE_TEST, _LONGEST_NEEDLE_TEST = 128, 2**21
 
 
 def _from_extra(module: str, extra: str, flag: str) -> Any:
@@ -34,7 +35,10 @@ def _from_extra(module: str, extra: str, flag: str) -> Any:
 
 
 def _texts(source: Source) -> Iterator[str]:
-    return (text for text, _ in source.documents())
+    with tqdm(desc=source.name, unit="char", unit_scale=True, delay=1) as progress:
+        for text, _ in source.documents():
+            yield text
+            progress.update(len(text))
 
 
 @dataclass
@@ -61,6 +65,8 @@ class _Evaluation:
         for flag in ("task_data", "task_configs", "shots", "limit"):
             if getattr(self, flag) is not None and not self.tasks:
                 raise ValueError(f"--{flag.replace('_', '-')} takes effect only with --tasks.")
+        if max(self.needle or [0]) > _LONGEST_NEEDLE_TEST:
+            raise ValueError(f"--needle takes lengths up to {_LONGEST_NEEDLE_TEST:,}.")
         if self.haystack and self.needle is None:
             raise ValueError("--haystack takes effect only with --needle.")
 

@@ -27,7 +27,7 @@ class JudgeOptions:
 def run(**flags: Any) -> None:
     job = TrainingJob(**flags)
     args, options, rewards, judging = job.begin(GRPOConfig, RewardOptions, JudgeOptions)
-    records = job.records("grpo", args)
+    records, held_out = job.records("grpo", args), job.held_out("grpo", args)
     sampling = Sampling(judging.judge_max_new_tokens)
 
     def policy(conversations: Sequence[Conversation]) -> Iterator[tuple[int, Reply]]:
@@ -50,5 +50,7 @@ def run(**flags: Any) -> None:
     names = rewards.names(records.column_names)
     if judging != JudgeOptions() and "judge" not in names:
         raise ValueError("The judge's flags take effect only with judge among --reward_funcs.")
-    trainer = GRPOTrainer(job.model, list(map(reward, names)), args, records, peft_config=options.peft_config())
+    trainer = GRPOTrainer(
+        job.model, list(map(reward, names)), args, records, held_out, peft_config=options.peft_config()
+    )
     job.train(trainer)

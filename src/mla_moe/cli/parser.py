@@ -1,6 +1,7 @@
 """Every command's flags and help. This imports only the standard library, so that `--help` answers at once."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +19,14 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _model(text: str) -> str:
+    """For a mistyped folder, transformers would ask the Hub, and then blame the connection."""
+    folder = Path(text)
+    if not (any(folder.glob("*config.json")) if folder.exists() else re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", text)):
+        raise argparse.ArgumentTypeError(f"{text} is neither a folder with a config.json nor a hub id like OWNER/NAME")
+    return text
 
 
 def _mapping(text: str) -> tuple[str, str]:
@@ -51,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "Rewrite a Llama-style dense model with MLA, MoE and MTP; or FP8 weights as bf16, and back."
     convert = command("convert", summary, f"{DEMO_SOURCE} my-model")
-    convert.add_argument("source", help="folder or hub id")
+    convert.add_argument("source", type=_model, help="folder or hub id")
     convert.add_argument("output", type=Path, help="folder to write")
     convert.add_argument("--experts", type=_positive, default=8, help="routed experts per layer (%(default)s)")
     convert.add_argument("--top-k", type=_positive, default=2, help="routed experts per token (%(default)s)")
@@ -72,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
             f"{summary} Every field of {config} is a flag too (--learning_rate 1e-5). So are --dtype, --use_peft, "
             f"--lora_r, --lora_alpha, --lora_target_modules and --lora_modules_to_save. {more}"
         )
-        trainer.add_argument("model", help="folder or hub id")
+        trainer.add_argument("model", type=_model, help="folder or hub id")
         trainer.add_argument("--data", required=True, help=f"{data}: {_DATA}")
         return trainer
 
@@ -110,10 +119,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     pretrain.add_argument("--data", nargs="+", action="extend", required=True, help=_TEXTS)
     pretrain.add_argument("--weights", type=float, nargs="+", help="each source's share (default: by size)")
-    pretrain.add_argument("--eval-data", "--eval_data", help="text for a validation loss")
     pretrain.add_argument("--tokenizer", help="folder or hub id (default: train one)")
     pretrain.add_argument("--memory-map", "--memory_map", action="store_true", help="cache the text and shuffle it all")
 
+    for trainer in (sft, reward, grpo, pretrain):
+        trainer.add_argument("--eval-data", "--eval_data", help="held-out data of the same kind, to validate on")
     for trainer in (sft, reward, grpo, distill, pretrain):
         trainer.add_argument("--output", type=Path, required=True, help="folder to write")
         trainer.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings, which flags override")
@@ -121,7 +131,7 @@ def _parser() -> argparse.ArgumentParser:
         trainer.set_defaults(settings=[])
 
     scores = command("eval", "Score a model on text, tasks or a needle test.", "my-model --text test.txt --json")
-    scores.add_argument("model", help="folder or hub id")
+    scores.add_argument("model", type=_model, help="folder or hub id")
     scores.add_argument("--text", nargs="+", action="extend", help=f"for bits per byte: {_TEXTS}")
     scores.add_argument("--max-length", type=_positive, help="tokens in a window (default: the context, up to 4096)")
     scores.add_argument("--tasks", nargs="+", action="extend", help="lm-eval's names, such as mmlu gsm8k humaneval")
@@ -166,12 +176,12 @@ def _parser() -> argparse.ArgumentParser:
     plan.set_defaults(settings=[])
 
     chat = command("chat", "Talk to a model. Ctrl-D ends the chat.", "demo-model")
-    chat.add_argument("model", help="folder or hub id")
+    chat.add_argument("model", type=_model, help="folder or hub id")
     chat.add_argument("--system", help="system prompt")
     chat.add_argument("--max-new-tokens", type=_positive, default=1024, help="longest reply (%(default)s)")
     chat.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(%(default)s)")
 
-    add_flags(command("serve", "Serve a model to OpenAI's clients.", "demo-model --port 8000"), _positive)
+    add_flags(command("serve", "Serve a model to OpenAI's clients.", "demo-model --port 8000"), _model, _positive)
     return parser
 
 

@@ -18,7 +18,6 @@ _PASSAGE_CHARACTERS_PER_TOKEN = 32  # so that a passage of plain text fills seve
 def run(
     data: list[str],
     weights: list[float] | None,
-    eval_data: str | None,
     tokenizer: str | None,
     memory_map: bool,
     **flags: Any,
@@ -37,7 +36,7 @@ def run(
     read = functools.partial(read_source, passage_characters=passage, columns=job.columns)
     shares: Sequence[float | None] = [None] * len(data) if weights is None else weights
     sources = [read(path, share, not memory_map) for path, share in zip(data, shares, strict=True)]
-    held_out = None if eval_data is None else read(eval_data)
+    held_out = None if job.eval_data is None else read(job.eval_data)
     tokenizer = args.resume_from_checkpoint or tokenizer
     trainer = PretrainTrainer(args, sources, load_tokenizer(tokenizer) if tokenizer else None, held_out)
     job.train(trainer)

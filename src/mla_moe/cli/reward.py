@@ -9,5 +9,5 @@ from mla_moe.trainers import RewardConfig, RewardTrainer
 def run(**flags: Any) -> None:
     job = TrainingJob(**flags)
     args, options = job.begin(RewardConfig)
-    records = job.records("reward", args)
-    job.train(RewardTrainer(job.model, args, train_dataset=records, peft_config=options.peft_config("SEQ_CLS")))
+    data = {"train_dataset": job.records("reward", args), "eval_dataset": job.held_out("reward", args)}
+    job.train(RewardTrainer(job.model, args, **data, peft_config=options.peft_config("SEQ_CLS")))

@@ -18,13 +18,13 @@ _LAYOUT: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
+def add_flags(parser: argparse.ArgumentParser, model: Callable[[str], str], positive: Callable[[str], int]) -> None:
     def flag(name: str, meaning: str, **options: Any) -> None:
         default = getattr(Settings, name.replace("-", "_"), None)
         shown = f"{meaning} ({default})".strip() if default else meaning
         parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=shown, **options)
 
-    parser.add_argument("model", help="folder or hub id, of a model or an adapter")
+    parser.add_argument("model", type=model, help="folder or hub id, of a model or an adapter")
     flag("name", "the model's name in requests (as typed)")
     flag("dtype", "", choices=["auto", "bfloat16", "float32"])
     flag("host", "any but loopback needs a key in MLA_MOE_API_KEY")

@@ -11,5 +11,5 @@ def run(**flags: Any) -> None:
     args, options = job.begin(SFTConfig)
     if args.dataset_text_field != "text":
         job.columns["text"], args.dataset_text_field = args.dataset_text_field, "text"
-    records = job.records("sft", args)
-    job.train(SFTTrainer(job.model, args, train_dataset=records, peft_config=options.peft_config()))
+    data = {"train_dataset": job.records("sft", args), "eval_dataset": job.held_out("sft", args)}
+    job.train(SFTTrainer(job.model, args, **data, peft_config=options.peft_config()))

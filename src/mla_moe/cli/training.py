@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 from accelerate.utils import broadcast_object_list
-from transformers import Trainer
+from transformers import IntervalStrategy, Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from mla_moe.cli.interrupts import saving_on_interrupt
@@ -35,6 +35,8 @@ class ModelOptions:
 
     def peft_config(self, task_type: str = "CAUSAL_LM") -> object:
         if not self.use_peft:
+            if self != ModelOptions(self.dtype):
+                raise ValueError("The LoRA flags take effect only with --use_peft.")
             return None
         try:
             from peft import LoraConfig
@@ -59,6 +61,7 @@ class TrainingJob:
     overwrite: bool
     resume: bool
     settings: list[str]
+    eval_data: str | None = None
 
     def begin(self, config_class: type, *option_classes: type) -> tuple[Any, ...]:
         """Check the folder, and return the trainer's config, the `ModelOptions`, and one of each further class."""
@@ -94,6 +97,15 @@ class TrainingJob:
         if processes > 1 and getattr(args, "dataset_num_proc", 1) is None:
             args.dataset_num_proc = processes
         return records
+
+    def held_out(self, trainer: str, args: Any) -> Any:
+        if self.eval_data is None:
+            if args.eval_strategy != IntervalStrategy.NO:
+                raise ValueError("eval_strategy needs --eval-data.")
+            return None
+        if args.eval_strategy == IntervalStrategy.NO:
+            args.eval_strategy = IntervalStrategy.EPOCH
+        return Records(self.eval_data, trainer, self.columns).dataset()
 
     def protect(self, source: str, role: str) -> None:
         folder = Path(source).resolve()
