@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import SHAPES, Clock, load, own_process, parser, print_header, print_row, source_for
+from harness import BEST_DTYPES, SHAPES, Clock, load, own_process, parser, print_header, print_row, source_for
 from limits import limits
 
 RUNS = 3
@@ -30,9 +30,7 @@ DEFAULTS = {
 
 @functools.cache
 def _model(side: str, source: Path | str) -> Any:
-    # Without bf16 instructions, transformers is faster in fp32.
-    has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return load(side, source, "bfloat16" if side == "mla-moe" or has_bf16 else "float32")
+    return load(side, source, BEST_DTYPES[side])
 
 
 def _times_of_generate(side: str, source: Path | str, prompts: torch.Tensor, new_tokens: int) -> list[float]:

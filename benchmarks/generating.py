@@ -9,9 +9,8 @@ import time
 from pathlib import Path
 
 import torch
-from harness import Clock, checkpoint, in_own_process, load, parser
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, pipeline
+from harness import BEST_DTYPES, Clock, checkpoint, in_own_process, load, number_tokenizer, parser
+from transformers import pipeline
 
 NEW_TOKENS = 64
 
@@ -42,10 +41,8 @@ def long_prompt(args: argparse.Namespace) -> None:
 
 
 def sampling_speeds(side: str, folder: Path, settings: list[dict]) -> list[float]:
-    model = load(side, folder, "bfloat16")
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(model.config.vocab_size)}, "0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    write = pipeline("text-generation", model, tokenizer=PreTrainedTokenizerFast(tokenizer_object=words))
+    model = load(side, folder, BEST_DTYPES[side])
+    write = pipeline("text-generation", model, tokenizer=number_tokenizer(model.config.vocab_size))
     prompt, speeds = " ".join(map(str, range(3, 131))), []
     for options in settings:
         clocks = [Clock() for _ in range(4)]

@@ -11,10 +11,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, logging
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast, logging
 
 SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 SHAPES["real-vocabulary"] = SHAPES["small"] | {"vocab_size": 129280}
+SHAPES["tiny"] = SHAPES["small"] | {
+    **{"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 32},
+    **{"num_hidden_layers": 2, "num_attention_heads": 2, "kv_lora_rank": 32, "q_lora_rank": 32},
+    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+}
+# Without bf16 instructions, transformers is faster in fp32.
+_HAS_BF16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+BEST_DTYPES = {"transformers": "bfloat16" if _HAS_BF16 else "float32", "mla-moe": "bfloat16"}
 Result = TypeVar("Result")
 
 
@@ -71,15 +80,25 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def load(side: str, source: Path | str, dtype: str) -> PreTrainedModel:
+def load(
+    side: str, source: Path | str, dtype: str, auto_class: Any = AutoModelForCausalLM, **options: Any
+) -> PreTrainedModel:
     """`source` is a checkpoint folder for the CPU, or a shape to build on the GPU, in bf16."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     if side == "mla-moe":
         import mla_moe  # noqa: F401
     if isinstance(source, Path):
-        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        return auto_class.from_pretrained(source, dtype=dtype, **options)
     return _random_model(source, "cuda")
+
+
+def number_tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
+    """Each plain token's text is its id. A chat is its messages' texts."""
+    words = Tokenizer(models.WordLevel({str(n) if n > 2 else f"<{n}>": n for n in range(vocabulary)}, "<0>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<1>", pad_token="<2>", chat_template=template)
 
 
 def print_row(cells: Sequence[object]) -> None:
