@@ -41,7 +41,7 @@ CASES: dict[str, tuple[Callable[[calls.Job], calls.Call], list[Input]]] = {
     "load": (calls.loading, [Input("tiny"), *_FILES]),
     "load-as-fp32": (partial(calls.loading, dtype="float32"), _FILES),
     "load-fp8": (calls.loading, [Input("small-fp8"), Input("lite-fp8")]),
-    "save": (calls.saving, _FILES),
+    "save": (calls.saving, [Input("small"), Input("untuned")]),
     "forward": (calls.forward, [*_PASSES, _BATCHES[1]]),
     "forward-labels": (partial(calls.forward, labels=True), _BATCHES),
     "forward-gradients": (partial(calls.forward, gradients=True), _PASSES),

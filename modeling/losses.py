@@ -5,16 +5,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mla_moe.modeling import kernels
+from mla_moe.modeling.kernels.cross_entropy import top_words
 from mla_moe.modeling.kernels.routing import Routing, scores_of
 from mla_moe.modeling.layers import is_bare
 from mla_moe.modeling.sequences import IGNORED
+
+_CPU_LOGITS = 2**20  # at a time: so many stay in the cache, and need no fresh pages
 
 
 def logits_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The summed cross-entropy, and the top prediction wherever there is a target."""
     targets = targets.to(logits.device)
-    loss = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
-    return loss, logits.argmax(-1).masked_fill_(targets == IGNORED, IGNORED)
+    rows = max(1, _CPU_LOGITS // logits.shape[-1] if logits.is_cpu else targets.numel())
+    losses, tops = [], []
+    for own, wanted in zip(logits.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True):
+        widened = own.float()
+        losses.append(F.cross_entropy(widened, wanted, ignore_index=IGNORED, reduction="sum"))
+        tops.append(top_words(widened))
+    return torch.stack(losses).sum(), torch.cat(tops).view_as(targets).masked_fill_(targets == IGNORED, IGNORED)
 
 
 def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, train_head: bool = True) -> tuple[Tensor, Tensor]:

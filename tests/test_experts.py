@@ -52,12 +52,23 @@ def test_bf16_stays_within_its_rounding(device, adapted, cpu_has_bf16):
 
 
 @pytest.mark.parametrize("adapted", [(False, False), (True, True)])
-def test_one_group_for_all_experts_gives_the_same(adapted):
-    """A GPU's path, on the CPU's grouped products."""
-    leaves, chosen = problem("cpu", 37, 24, 16)
-    with mock.patch.object(groups, "has_grouped_product", return_value=True):
+@pytest.mark.parametrize("tokens", [1, 2, 37])
+def test_one_group_for_all_experts_gives_the_same(adapted, tokens):
+    """A GPU's path, and a CPU's for few tokens."""
+    leaves, chosen = problem("cpu", tokens, 24, 16)
+    with mock.patch.object(groups, "OneExpert", None):
         ours = outputs_and_gradients(adapted_experts, leaves, chosen, adapted)
     assert_close(ours, outputs_and_gradients(plainly, leaves, chosen, adapted), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("adapted", [(False, False), (True, True)])
+def test_one_group_takes_fp32_factors_on_bf16_experts(adapted):
+    leaves, chosen = problem("cpu", 9, 24, 16)
+    narrow = [leaf.detach().bfloat16().requires_grad_() if i in (0, 2, 3) else leaf for i, leaf in enumerate(leaves)]
+    with mock.patch.multiple(groups, OneExpert=None, CPU_HAS_BF16=True):
+        ours = outputs_and_gradients(adapted_experts, narrow, chosen, adapted)
+    for actual, expected in zip(ours, outputs_and_gradients(plainly, leaves, chosen, adapted), strict=True):
+        assert (actual - expected).norm() <= 2**-6 * expected.norm()
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

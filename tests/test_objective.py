@@ -147,3 +147,17 @@ def test_packed_documents_of_5_2_and_7_tokens_have_8_targets_at_depth_one():
 def test_a_label_outside_the_vocabulary_is_an_error(label):
     with pytest.raises(ValueError, match="Labels must be"):
         tiny.model()(tiny.tokens(1, 3), labels=torch.full((1, 3), label), logits_to_keep=1)
+
+
+def test_recomputation_saves_less_and_gives_the_same_gradients(monkeypatch):
+    def gradients_and_saved_values():
+        model, ids, saved = tiny.model().train(), tiny.tokens(2, 9), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+            loss = model(ids, labels=ids).loss
+        return torch.autograd.grad(loss, [*model.parameters()]), sum(saved)
+
+    expected, all_saved = gradients_and_saved_values()
+    monkeypatch.setattr("mla_moe.modeling.recompute._LEAST_CPU_VALUES", 0)
+    gradients, saved = gradients_and_saved_values()
+    assert_close(gradients, expected)
+    assert saved < all_saved

@@ -11,7 +11,7 @@ CHUNK_TOKENS = 2048
 _FREE_PADDING = 64  # tokens; fewer than this cost less than reading the weights again
 
 
-def _groups(lengths: Sequence[int], chunk: int) -> Iterator[list[int]]:
+def of_like_length(lengths: Sequence[int], chunk: int) -> Iterator[list[int]]:
     """Rows of like length. A group fits in one pass, unless it is a single row."""
     group: list[int] = []
     real = 0
@@ -39,7 +39,7 @@ def in_chunks(
     """
     lengths = [len(own[0]) for own in inputs]
     pool.expect(sum(lengths))
-    for group in _groups(lengths, chunk):
+    for group in of_like_length(lengths, chunk):
         cache = PagedCache(pool, [rows[index] for index in group])
         batched = [pad_sequence(list(each), batch_first=True) for each in zip(*(inputs[i] for i in group), strict=True)]
         longest = lengths[group[0]]

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from mla_moe.modeling.kernels.cross_entropy import top_words
+
 
 def most_likely(scores: Tensor) -> np.ndarray:
-    # On a CPU, NumPy's is many times faster than torch's.
-    return scores.float().numpy().argmax(-1) if scores.is_cpu else scores.argmax(-1).cpu().numpy()
+    return top_words(scores).cpu().numpy()
 
 
 def draw(scores: Tensor, uniforms: np.ndarray) -> np.ndarray:

@@ -19,6 +19,11 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> tup
     return _LinearCrossEntropy.apply(hidden, weight, targets, torch.is_grad_enabled())
 
 
+def top_words(scores: Tensor) -> Tensor:
+    """`scores.argmax(-1)`. On a CPU, NumPy's is many times faster than torch's."""
+    return torch.from_numpy(scores.detach().float().numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
+
+
 class _Chunk:
     """Some tokens' softmax, held as one softmax per tile of the vocabulary, and each tile's share of the whole."""
 
@@ -28,7 +33,9 @@ class _Chunk:
         self.softmaxes, statistics = [], []
         for tile in tiles:
             logits = product(hidden, tile)
-            peak, top = logits.max(1, keepdim=True)
+            logits = logits.float() if logits.is_cpu else logits  # a GPU widens them as it reads
+            top = top_words(logits)[:, None]
+            peak = logits.gather(1, top)
             self.softmaxes.append(logits.softmax(1, dtype=torch.float32))
             # The top word's probability is never small, so it gives the normaliser safely.
             log_total = peak - self.softmaxes[-1].gather(1, top).log()

@@ -57,7 +57,7 @@ def adapted_experts(
 def runs_without_waiting(tokens: int, down: Tensor) -> bool:
     """Whether `routed_experts` on a GPU leaves the sizes of the groups there."""
     kernels = None if down.dtype == FP8 else kernels_for(down)
-    return (kernels is not None and tokens <= kernels.MAX_TOKENS) or has_grouped_product(down, down.dtype)
+    return (kernels is not None and tokens <= kernels.MAX_TOKENS) or has_grouped_product(down, down.dtype, tokens)
 
 
 class _Projection:

@@ -1,7 +1,7 @@
 """A batch's choices of expert, sorted by expert, and the products on them.
 
 A GPU with grouped products takes all experts as one group. Elsewhere each expert is a group of its own, whose rows then
-stay in the cache from the gather to the combine.
+stay in the cache from the gather to the combine. With few rows, that gains less than its Python costs.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mla_moe.modeling.kernels.fp8 import BlockScaled, dequantize
-from mla_moe.modeling.kernels.products import product
+from mla_moe.modeling.kernels.products import CPU_HAS_BF16, product
+
+_FEW_ROWS = 16  # for each expert
 
 
 class ScaledStack(NamedTuple):
@@ -80,11 +82,14 @@ class AllExperts:
 Group = OneExpert | AllExperts
 
 
-def has_grouped_product(stack: Tensor, dtype: torch.dtype) -> bool:
-    aligned = stack.shape[1] % 8 == 0 and stack.shape[2] % 8 == 0
-    if not (stack.is_cuda and dtype == torch.bfloat16 and aligned):
+def has_grouped_product(stack: Tensor, dtype: torch.dtype, choices: int) -> bool:
+    """Whether torch has one for this stack, and it is the faster way with so many choices."""
+    if stack.shape[1] % 8 or stack.shape[2] % 8:
         return False
-    return torch.cuda.get_device_capability(stack.device)[0] in (9, 10)
+    if stack.is_cpu:
+        is_fast = dtype == torch.float32 or (dtype == torch.bfloat16 and CPU_HAS_BF16)
+        return is_fast and stack.dtype == dtype and 0 < choices <= _FEW_ROWS * len(stack)
+    return stack.is_cuda and dtype == torch.bfloat16 and torch.cuda.get_device_capability(stack.device)[0] in (9, 10)
 
 
 def sort_choices(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -95,7 +100,7 @@ def sort_choices(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 def group_choices(chosen: Tensor, stack: Tensor, dtype: torch.dtype, scaled: bool) -> list[Group]:
     choices, ends = sort_choices(chosen, len(stack))
-    if not scaled and has_grouped_product(stack, dtype):
+    if not scaled and has_grouped_product(stack, dtype, len(choices)):
         return [AllExperts(ends, choices, chosen.shape[1])]
     by_expert = enumerate(choices.tensor_split(ends[:-1].tolist()))
     return [OneExpert(expert, own, chosen.shape[1]) for expert, own in by_expert if len(own)]

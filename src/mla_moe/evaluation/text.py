@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from mla_moe.modeling.generation.chunks import of_like_length
 from mla_moe.modeling.losses import head_loss
 from mla_moe.modeling.sequences import IGNORED
 from mla_moe.tokenization.documents import plain_ids
@@ -60,8 +61,12 @@ def score_text(
             ids = torch.tensor([first, *plain_ids(tokenizer, document)])
             yield from (ids[start : start + length + 1] for start in range(0, len(ids) - 1, length))
 
-    windows = all_windows()
-    while batch := list(islice(windows, batch_size)):
+    def batches(windows: Iterator[Tensor]) -> Iterator[list[Tensor]]:
+        while batch := list(islice(windows, batch_size)):
+            for group in of_like_length([len(window) - 1 for window in batch], batch_size * length):
+                yield [batch[index] for index in group]
+
+    for batch in batches(all_windows()):
         ids = pad_sequence(batch, batch_first=True, padding_value=IGNORED).to(model.device)
         targets = ids[:, 1:]
         # The padding is on the right, where no token sees it.
