@@ -12,7 +12,7 @@ from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling import kernels
 from mla_moe.modeling.adapters import effective_weight
 from mla_moe.modeling.kernels.visibility import Visibility
-from mla_moe.modeling.layers import Linear, RMSNorm
+from mla_moe.modeling.layers import Linear, RMSNorm, project
 from mla_moe.modeling.paged import PagedCache
 from mla_moe.modeling.shared import SharedPrompts
 
@@ -52,15 +52,18 @@ class Attention(nn.Module):
         output_attentions: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         batch, tokens, _ = x.shape
-        query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
+        if self.low_rank_query:
+            query = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, x)))
+        else:
+            query = project(self.q_proj, x)
         query = query.view(batch, tokens, -1, self.nope + self.rope)
-        latent, rope_key = self.kv_a_proj_with_mqa(x).split_with_sizes((self.rank, self.rope), -1)
+        latent, rope_key = project(self.kv_a_proj_with_mqa, x).split_with_sizes((self.rank, self.rope), -1)
         latent = self.kv_a_layernorm(latent)
         query, rope_key = kernels.rotate(query, rope_key, rotation, self.interleaved)
         dropout, weights = self.dropout if self.training else 0.0, None
         if isinstance(visibility, SharedPrompts):
             out = visibility.attention(query, self._expand(latent), rope_key, self.scale, dropout)
-            return self.o_proj(out.flatten(2)), None
+            return project(self.o_proj, out.flatten(2)), None
         if cache is not None:
             latent, rope_key = self._with_cached(latent, rope_key, cache, visibility)
 
@@ -76,10 +79,10 @@ class Attention(nn.Module):
             out = kernels.attention(query, expanded, rope_key, visibility, self.scale, dropout)
             if output_attentions:
                 weights = kernels.attention_weights(query, expanded, rope_key, visibility, self.scale).to(out.dtype)
-        return self.o_proj(out.flatten(2)), weights
+        return project(self.o_proj, out.flatten(2)), weights
 
     def _expand(self, latent: Tensor) -> Tensor:
-        return self.kv_b_proj(latent).unflatten(-1, (-1, self.nope + self.value_width))
+        return project(self.kv_b_proj, latent).unflatten(-1, (-1, self.nope + self.value_width))
 
     def _with_cached(
         self, latent: Tensor, rope_key: Tensor, cache: Cache | PagedCache, visibility: Visibility

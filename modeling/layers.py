@@ -1,13 +1,13 @@
 """The small layers: projections, RMSNorm and the SwiGLU MLP."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from mla_moe.modeling import kernels
+from mla_moe.modeling.kernels.dispatch import kernels_for
 from mla_moe.modeling.kernels.fp8_training import fp8_linear, fp8_swiglu
 from mla_moe.modeling.scaled import ScalableModule, operand
 
@@ -22,10 +22,10 @@ class Linear(ScalableModule, nn.Linear):
         return kernels.linear(x, operand(self), self.bias)
 
 
-def is_unhooked(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     """transformers' own hooks don't count: they stay installed, and act only when outputs are asked for."""
     hooks = module._forward_hooks
-    return not (
+    return bool(
         (hooks and any(getattr(hook, "__name__", None) != "output_capturing_hook" for hook in hooks.values()))
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -35,18 +35,56 @@ def is_unhooked(module: nn.Module) -> bool:
     )
 
 
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether a call runs only its class's `forward`, which offloading, for one, replaces."""
+    return "forward" not in module.__dict__ and not has_hooks(module)
+
+
 def is_bare(layer: nn.Module) -> bool:
     """Whether calling `layer` only multiplies by its weight, so that a coarser op may read its `operand` instead.
 
-    Adapters and other libraries' quantisers replace the module or its weight, and offloading replaces its `forward`.
+    Adapters and other libraries' quantisers replace the module or its weight.
     """
     return (
         type(layer) is Linear
-        and "forward" not in layer.__dict__
         and is_unhooked(layer)
         and type(layer._parameters.get("weight")) is nn.Parameter
         and layer._parameters["bias"] is None
     )
+
+
+def plain_adapters(layer: Any) -> list[str] | None:
+    """The active adapters, if `layer` is PEFT's LoRA and a call only adds their products to its `base_layer`'s."""
+    is_lora = any(
+        kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer" for kind in type(layer).__mro__
+    )
+    if not (is_lora and is_unhooked(layer)):
+        return None
+    if layer.merged or layer.disable_adapters:
+        return None if layer.merged and layer.disable_adapters else []
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    for name in names:
+        dropout, factors = layer.lora_dropout[name], (layer.lora_A[name], layer.lora_B[name])
+        if (
+            (dropout.training and isinstance(dropout, nn.Dropout))
+            or name in layer.lora_variant
+            or layer.lora_bias[name]
+        ):
+            return None
+        if not all(map(is_unhooked, (dropout, *factors))):
+            return None
+    return names
+
+
+def project(layer: Any, x: Tensor) -> Tensor:
+    """`layer(x)`. On the CPU's kernels, plain LoRA is applied without its wrapper, so that a step can be replayed."""
+    if type(layer) is Linear or not (x.is_cpu and kernels_for(x)) or (names := plain_adapters(layer)) is None:
+        return layer(x)
+    out = layer.base_layer(x)
+    for name in names:
+        a, b = layer.lora_A[name].weight, layer.lora_B[name].weight * layer.scaling[name]
+        out = kernels.add_low_rank(out, x, kernels.constant(a), kernels.constant(b))
+    return out
 
 
 class RMSNorm(nn.Module):
@@ -72,4 +110,4 @@ class MLP(nn.Module):
             if self.training and down.fp8_products:
                 return fp8_swiglu(x, gate.weight, up.weight, down.weight)
             return kernels.swiglu(x, operand(gate), operand(up), operand(down))
-        return down(F.silu(gate(x)) * up(x))
+        return project(down, kernels.gated(project(gate, x), project(up, x)))

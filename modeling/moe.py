@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.configuration.quantization import SCALE_SUFFIX
 from mla_moe.modeling import kernels
-from mla_moe.modeling.adapters import unwrap
+from mla_moe.modeling.adapters import unwrap, unwrap_router
 from mla_moe.modeling.kernels.experts import LowRank
 from mla_moe.modeling.kernels.fp8_training import fp8_experts
 from mla_moe.modeling.kernels.routing import Routing, RoutingRule, with_experts
@@ -30,8 +30,9 @@ class Router(nn.Module):
         bias = None if self.rule.softmax else torch.zeros(config.n_routed_experts, dtype=torch.float32)
         self.register_buffer("e_score_correction_bias", bias)
 
-    def forward(self, x: Tensor) -> Routing:
-        return kernels.route(x, self.weight, self.e_score_correction_bias, self.rule)
+    def forward(self, x: Tensor, *changes: Tensor) -> Routing:
+        weight = kernels.constant(sum(changes, self.weight)) if changes else self.weight
+        return kernels.route(x, weight, self.e_score_correction_bias, self.rule)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let the bias follow moves but not casts: its steps of 0.001 are lost in 16 bits."""
@@ -94,7 +95,8 @@ class MoE(nn.Module):
 
     def route(self, tokens: Tensor, routings: list[Routing] | None, forced: Tensor | None) -> Routing:
         """If `routings` is given, the routing is appended to it. `forced` experts replace the chosen ones."""
-        routing = Routing(*self.gate(tokens))
+        router, changes = unwrap_router(self.gate)
+        routing = Routing(*router(tokens, *changes))
         if forced is not None:
             routing = with_experts(routing, forced.flatten(0, -2).to(routing.chosen), self.rule)
         if routings is not None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling import kernels
 from mla_moe.modeling.decoder import DecoderLayer, LayerOutput, split_routing
-from mla_moe.modeling.layers import Linear, RMSNorm
+from mla_moe.modeling.layers import Linear, RMSNorm, project
 
 # Files repeat the model's embedding and head in each module, under these names.
 EMBEDDING_COPY = "embed_tokens.weight"
@@ -28,7 +28,7 @@ class MtpLayer(DecoderLayer):
 
     def forward(self, hidden: Tensor, next_embeddings: Tensor, **block_inputs: Any) -> LayerOutput:  # type: ignore[override]
         """The state from which the shared head predicts the token after `next_embeddings`."""
-        joined = self.eh_proj(kernels.join(self.enorm(next_embeddings), self.hnorm(hidden)))
+        joined = project(self.eh_proj, kernels.join(self.enorm(next_embeddings), self.hnorm(hidden)))
         hidden, routing = split_routing(super().forward(joined.to(hidden.dtype), **block_inputs))
         hidden = self.shared_head["norm"](hidden)
         return hidden if routing is None else (hidden, *routing)

@@ -1,7 +1,7 @@
 """Replaying a pass without its Python, which costs as much as the kernels in a decoding step, or on a GPU far more."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mla_moe.modeling.kernels.dispatch import gpu_kernels, kernels_for
-from mla_moe.modeling.layers import is_unhooked
+from mla_moe.modeling.layers import is_unhooked, plain_adapters
 
 _STOCK_MODULES = (nn.Embedding, nn.ModuleList, nn.ModuleDict)
 
@@ -17,21 +17,28 @@ Pass = Callable[..., tuple[Tensor, ...]]
 Result = TypeVar("Result")
 
 
-def _with_descendants(modules: Iterable[nn.Module | None]) -> Iterator[nn.Module]:
-    waiting = list(modules)
-    while waiting:
-        if (module := waiting.pop()) is not None:
-            waiting += module._modules.values()
-            yield module
+def _replayable_parts(module: Any) -> Iterable[nn.Module | None] | None:
+    """The modules that it may call, or None if it is foreign. Adapters run as our own ops on a CPU alone."""
+    kind = type(module)
+    if kind.__module__.startswith("peft.") or "base_layer" in module._modules:
+        if not all(weight.is_cpu for weight in module.parameters()):
+            return None
+        if kind.__name__ == "ModulesToSaveWrapper":
+            return module.children()
+        return [module.base_layer] if kind.__name__ == "ParamWrapper" or plain_adapters(module) is not None else None
+    is_ours = kind in _STOCK_MODULES or "mla_moe" in kind.__module__  # also as a hub's remote code
+    return module._modules.values() if is_ours else None
 
 
 def replayable_weights(modules: Iterable[nn.Module]) -> list[Tensor] | None:
     """All that the modules hold, or None if a replay would skip the Python of a hook or of a foreign module."""
     weights: list[Tensor | None] = []
-    for module in _with_descendants(modules):
-        is_ours = type(module) in _STOCK_MODULES or "mla_moe" in type(module).__module__  # also as a hub's remote code
-        if not is_ours or "forward" in module.__dict__ or not is_unhooked(module):
+    waiting = list(modules)
+    while waiting:
+        module = waiting.pop()
+        if (parts := _replayable_parts(module)) is None or not is_unhooked(module):
             return None
+        waiting += (part for part in parts if part is not None)
         weights += [*module._parameters.values(), *module._buffers.values()]
     held = [weight for weight in weights if weight is not None]
     return held if all(type(weight) in (Tensor, nn.Parameter) for weight in held) else None

@@ -89,7 +89,8 @@ def test_a_cache_passes_between_autograd_modes():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_generate_runs_every_kernel_by_default(dtype, monkeypatch):
-    declined, names = {}, [name for name in cpu.__all__ if name not in ("Tape", "adapted_experts")]
+    for_adapters = {"adapted_experts", "add_low_rank", "constant", "gated"}
+    declined, names = {}, {*cpu.__all__} - {"Tape", *for_adapters}
 
     def spy(kernel, *args):
         result = kernel(*args)

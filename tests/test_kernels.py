@@ -173,6 +173,12 @@ def test_experts_with_lora_factors(cpu, tokens, hidden, width, rank, both):
     )
 
 
+@given(few, widths, widths, st.integers(1, 20), st.booleans())
+def test_add_low_rank(cpu, tokens, inputs, outputs, rank, wide):
+    a, b = (factor.float() if wide else factor for factor in (cpu.weights(rank, inputs), cpu.weights(outputs, rank)))
+    cpu.check("add_low_rank", cpu.values(2, tokens, outputs), cpu.values(2, tokens, inputs), a, b)
+
+
 def test_every_fp8_value_is_read_exactly(cpu):
     values = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8).view(FP8)[:, None]
     out = cpu.kernels.linear(torch.ones(1, 1, dtype=cpu.dtype), BlockScaled(values, torch.ones(2, 1)), None)
@@ -216,7 +222,7 @@ def test_a_paged_cache(cpu, pasts, queries, heads, rank):
 
 @given(few, widths)
 def test_sums_and_copies(cpu, tokens, width):
-    for name in ("add", "join"):
+    for name in ("add", "gated", "join"):
         cpu.check(name, cpu.values(2, tokens, width + 1)[..., 1:], cpu.values(2, tokens, width))
 
 

@@ -14,7 +14,7 @@ from transformers.cache_utils import Cache
 from mla_moe.modeling.cache import FixedSlots, has_fixed_slots
 from mla_moe.modeling.kernels.dispatch import gpu_kernels
 from mla_moe.modeling.kernels.experts import runs_without_waiting
-from mla_moe.modeling.layers import is_unhooked
+from mla_moe.modeling.layers import has_hooks
 from mla_moe.modeling.moe import Experts
 from mla_moe.modeling.replay import capture, replayable_weights
 
@@ -30,7 +30,7 @@ def can_capture(model: PreTrainedModel, cache: Cache | None) -> bool:
         return False  # our own loop captures its steps
     if model.base_model.rotary_emb.depends_on_length:
         return False
-    return is_unhooked(model) and replayable_weights(model.children()) is not None
+    return not has_hooks(model) and replayable_weights(model.children()) is not None
 
 
 class GraphedStep:

@@ -6,17 +6,20 @@ Each op is defined by its torch reference, in this folder. `cpu/` and `cuda/` ho
 
 from mla_moe.modeling.kernels.attention import attention, attention_weights, latent_attention
 from mla_moe.modeling.kernels.cross_entropy import linear_cross_entropy
-from mla_moe.modeling.kernels.dense import linear, rms_norm, rotate, swiglu
+from mla_moe.modeling.kernels.dense import add_low_rank, linear, rms_norm, rotate, swiglu
 from mla_moe.modeling.kernels.dispatch import use_backend
-from mla_moe.modeling.kernels.elementwise import add, join, store
+from mla_moe.modeling.kernels.elementwise import add, constant, gated, join, store
 from mla_moe.modeling.kernels.experts import adapted_experts, routed_experts
 from mla_moe.modeling.kernels.routing import route
 
 __all__ = [
     "adapted_experts",
     "add",
+    "add_low_rank",
     "attention",
     "attention_weights",
+    "constant",
+    "gated",
     "join",
     "latent_attention",
     "linear",

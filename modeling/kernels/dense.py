@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mla_moe.modeling.kernels.dispatch import accelerated
+from mla_moe.modeling.kernels.elementwise import gated
 from mla_moe.modeling.kernels.fp8 import Weight
 from mla_moe.modeling.kernels.products import product
 
@@ -17,13 +18,18 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 
 
 @accelerated
+def add_low_rank(base: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return (base + F.linear(F.linear(x.to(a.dtype), a), b)).to(base.dtype)
+
+
+@accelerated
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
 
 
 @accelerated
 def swiglu(x: Tensor, gate: Weight, up: Weight, down: Weight) -> Tensor:
-    return linear(F.silu(linear(x, gate, None)) * linear(x, up, None), down, None)
+    return linear(gated(linear(x, gate, None), linear(x, up, None)), down, None)
 
 
 @accelerated

@@ -1,6 +1,7 @@
 """Sums and copies. They are ops so that a whole decoding step can be made of kernels."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mla_moe.modeling.kernels.dispatch import accelerated
@@ -10,6 +11,17 @@ from mla_moe.modeling.kernels.visibility import Visibility
 @accelerated
 def add(left: Tensor, right: Tensor) -> Tensor:
     return left + right
+
+
+@accelerated
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+@accelerated
+def constant(made: Tensor) -> Tensor:
+    """Marks a tensor as made from weights alone, so that a replay may read it without making it again."""
+    return made
 
 
 @accelerated

@@ -14,7 +14,14 @@ from torch.autograd.function import once_differentiable
 
 from mla_moe.modeling.kernels.dispatch import accelerated, kernels_for
 from mla_moe.modeling.kernels.fp8 import FP8, BlockScaled, Weight
-from mla_moe.modeling.kernels.groups import AllExperts, Group, ScaledStack, group_choices, has_grouped_product
+from mla_moe.modeling.kernels.groups import (
+    SIDE_MULTIPLE,
+    AllExperts,
+    Group,
+    ScaledStack,
+    group_choices,
+    has_grouped_product,
+)
 from mla_moe.modeling.kernels.products import compute_dtype, zeros_like
 
 
@@ -49,8 +56,9 @@ def adapted_experts(
     dtype = compute_dtype(x)
     first, second = (weight if isinstance(weight, BlockScaled) else (weight, None) for weight in (gate_up, down))
     stacks = first[0], *(gate_up_change or (None, None)), second[0], *(down_change or (None, None)), first[1], second[1]
+    odd_rank = any(change.a.shape[1] % SIDE_MULTIPLE for change in (gate_up_change, down_change) if change)
     with torch.autocast(x.device.type, enabled=False):
-        groups = group_choices(chosen, second[0], dtype, scaled=first[1] is not None or second[1] is not None)
+        groups = group_choices(chosen, second[0], dtype, odd_rank or first[1] is not None or second[1] is not None)
         return _Experts.apply(groups, torch.is_grad_enabled(), x.to(dtype), gates, *stacks).to(x.dtype)
 
 

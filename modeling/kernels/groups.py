@@ -13,6 +13,7 @@ from torch import Tensor
 from mla_moe.modeling.kernels.fp8 import BlockScaled, dequantize
 from mla_moe.modeling.kernels.products import CPU_HAS_BF16, product
 
+SIDE_MULTIPLE = 8  # what grouped products need of a matrix
 _FEW_ROWS = 16  # for each expert
 
 
@@ -84,7 +85,7 @@ Group = OneExpert | AllExperts
 
 def has_grouped_product(stack: Tensor, dtype: torch.dtype, choices: int) -> bool:
     """Whether torch has one for this stack, and it is the faster way with so many choices."""
-    if stack.shape[1] % 8 or stack.shape[2] % 8:
+    if stack.shape[1] % SIDE_MULTIPLE or stack.shape[2] % SIDE_MULTIPLE:
         return False
     if stack.is_cpu:
         is_fast = dtype == torch.float32 or (dtype == torch.bfloat16 and CPU_HAS_BF16)
@@ -98,9 +99,9 @@ def sort_choices(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return choices, torch.searchsorted(numbers, torch.arange(experts, device=chosen.device), right=True, out_int32=True)
 
 
-def group_choices(chosen: Tensor, stack: Tensor, dtype: torch.dtype, scaled: bool) -> list[Group]:
+def group_choices(chosen: Tensor, stack: Tensor, dtype: torch.dtype, one_by_one: bool) -> list[Group]:
     choices, ends = sort_choices(chosen, len(stack))
-    if not scaled and has_grouped_product(stack, dtype, len(choices)):
+    if not one_by_one and has_grouped_product(stack, dtype, len(choices)):
         return [AllExperts(ends, choices, chosen.shape[1])]
     by_expert = enumerate(choices.tensor_split(ends[:-1].tolist()))
     return [OneExpert(expert, own, chosen.shape[1]) for expert, own in by_expert if len(own)]

@@ -5,17 +5,20 @@ batching nor drafting can tip a near-tie.
 """
 
 from mla_moe.modeling.kernels.cpu.attention import attention, latent_attention
-from mla_moe.modeling.kernels.cpu.dense import linear, rms_norm, rotate
-from mla_moe.modeling.kernels.cpu.elementwise import add, join, store
+from mla_moe.modeling.kernels.cpu.dense import add_low_rank, linear, rms_norm, rotate
+from mla_moe.modeling.kernels.cpu.elementwise import add, gated, join, store
 from mla_moe.modeling.kernels.cpu.experts import adapted_experts, routed_experts, swiglu
 from mla_moe.modeling.kernels.cpu.routing import route
-from mla_moe.modeling.kernels.cpu.tape import Tape
+from mla_moe.modeling.kernels.cpu.tape import Tape, constant
 
 __all__ = [
     "Tape",
     "adapted_experts",
     "add",
+    "add_low_rank",
     "attention",
+    "constant",
+    "gated",
     "join",
     "latent_attention",
     "linear",

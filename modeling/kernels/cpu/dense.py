@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from mla_moe.modeling.kernels.cpu import simd
+from mla_moe.modeling.kernels.cpu.elementwise import summing
 from mla_moe.modeling.kernels.cpu.emitter import LANES
-from mla_moe.modeling.kernels.cpu.operands import activations, readable, tasks_for, values_of, weights
+from mla_moe.modeling.kernels.cpu.operands import DTYPES, activations, readable, tasks_for, values_of, weights
 from mla_moe.modeling.kernels.cpu.products import ROW_BLOCK, dots, room_for_sums, share, token_block, token_limit
 from mla_moe.modeling.kernels.cpu.stages import Call, Stage, helper
-from mla_moe.modeling.kernels.cpu.tape import launch, output
+from mla_moe.modeling.kernels.cpu.tape import launch, output, scratch
 from mla_moe.modeling.kernels.fp8 import Weight
 
 
@@ -47,6 +48,26 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor | None:
         return None
     out = output((*x.shape[:-1], outputs), x.dtype)
     launch(projection(rows, *matrix, bias, out))
+    return out
+
+
+def add_low_rank(base: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    (rank, inputs), outputs = a.shape, len(b)
+    rows, bases = activations(x, inputs), activations(base, outputs)
+    if rows is None or bases is None or x.shape[:-1] != base.shape[:-1] or b.shape != (outputs, rank):
+        return None
+    if not (rank and a.dtype in DTYPES and readable(a.dtype, a, b)):
+        return None
+    tokens, out = x.numel() // inputs, output(base.shape, base.dtype)
+    narrow, change = (
+        scratch("narrow", (tokens, rank), torch.float32),
+        scratch("change", (tokens, outputs), torch.float32),
+    )
+    launch(
+        projection(rows, a, None, None, narrow),
+        projection(narrow, b, None, None, change),
+        summing(tasks_for(base.numel(), tokens), bases, change, out),
+    )
     return out
 
 

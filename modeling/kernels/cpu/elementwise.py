@@ -14,10 +14,18 @@ from mla_moe.modeling.kernels.visibility import Visibility
 
 
 @Stage
-def _add(task: int, tasks: int, left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+def summing(task: int, tasks: int, left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     for row in range(*share(len(out), task, tasks)):
         for column in range(0, out.shape[1], LANES):
             simd.store(out, row, column, simd.load(left, row, column) + simd.load(right, row, column))
+
+
+@Stage
+def _gate(task: int, tasks: int, gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
+    for row in range(*share(len(out), task, tasks)):
+        for column in range(0, out.shape[1], LANES):
+            value = simd.load(gate, row, column)
+            simd.store(out, row, column, value * simd.sigmoid(value) * simd.load(up, row, column))
 
 
 @Stage
@@ -38,7 +46,11 @@ def _combined(stage: Stage, left: Tensor, right: Tensor, widening: int) -> Tenso
 
 
 def add(left: Tensor, right: Tensor) -> Tensor | None:
-    return _combined(_add, left, right, 1)
+    return _combined(summing, left, right, 1)
+
+
+def gated(gate: Tensor, up: Tensor) -> Tensor | None:
+    return _combined(_gate, gate, up, 1)
 
 
 def join(left: Tensor, right: Tensor) -> Tensor | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import llvmlite.binding
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -50,6 +51,8 @@ class _Bfloat(ir.Type):
 
 
 _HALVES = ir.VectorType(_Bfloat(), 2 * LANES)
+# By mantissa: what makes a bf16 of a subnormal E4M3, once its fields are in place.
+_SUBNORMAL_OFFSETS = [(int(np.float32(count / 512).view(np.int32)) >> 16) - (count << 4) for count in range(8)]
 
 
 def constant(value: float) -> Any:
@@ -150,6 +153,18 @@ class Emitter:
             fields = builder.and_(builder.shl(builder.sext(stored, WORDS), constant(20)), constant(0x87F00000))
             return builder.fmul(builder.bitcast(fields, FLOATS), constant(2.0**120))
         return stored
+
+    def paired(self, stored: Any) -> Any:
+        """Stored elements as pairs of bf16, which holds every E4M3 exactly. Those need a CPU with pair products."""
+        builder, halves = self.builder, ir.VectorType(I16, 2 * LANES)
+        if stored.type.element == I16:
+            return builder.bitcast(stored, WORDS)
+        bits = builder.sext(stored, halves)
+        fields = builder.and_(builder.shl(bits, self.splat(I16(4), 2 * LANES)), self.splat(I16(0x87F0), 2 * LANES))
+        is_subnormal = builder.icmp_unsigned("==", builder.and_(bits, self.splat(I16(0x78), 2 * LANES)), halves(None))
+        subnormal = self.call("llvm.x86.avx512.permvar.hi.512", halves, halves(_SUBNORMAL_OFFSETS * 4), bits)
+        offsets = builder.select(is_subnormal, subnormal, self.splat(I16((127 - 7) << 7), 2 * LANES))
+        return builder.bitcast(builder.add(fields, offsets), WORDS)
 
     def rounded_bits(self, values: Any) -> Any:
         """Words whose upper halves are the nearest bf16, ties to even."""

@@ -53,9 +53,12 @@ class Tape:
         return tensor
 
 
+def constant(made: Tensor) -> Tensor:
+    return made if _recording.tape is None else _recording.tape._hold(made)
+
+
 def output(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    return tensor if _recording.tape is None else _recording.tape._hold(tensor)
+    return constant(torch.empty(shape, dtype=dtype, device="cpu"))
 
 
 def scratch(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -4,6 +4,7 @@ A sum adds its terms in one order whatever the tile's size. So a token's result 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -11,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mla_moe.modeling.kernels.cpu.emitter import FLOATS, I8, I32, I64, LANES, WORDS, Emitter, lowered
+from mla_moe.modeling.kernels.cpu.emitter import FLOATS, HAS_PAIR_PRODUCTS, I8, I32, I64, LANES, Emitter, lowered
 from mla_moe.modeling.kernels.fp8 import BLOCK
 
 _STREAM_AHEAD_BYTES = 1024
@@ -28,6 +29,20 @@ class _Sums:
     def add_products(self, left: list[Any], right: list[Any]) -> None:
         for cell, value in zip(self.cells, self.e.add_products(self.values(), left, right), strict=True):
             self.e.builder.store(value, cell)
+
+    def add_each(self, values: list[Any], factors: list[Any]) -> None:
+        for cell, value, factor in zip(self.cells, values, factors, strict=True):
+            self.e.builder.store(self.e.multiply_add(value, factor, self.e.builder.load(cell)), cell)
+
+
+def _in_steps(e: Emitter, start: Any, stop: Any, step: int, exact: bool, body: Callable[[Any, bool], None]) -> None:
+    """`body(at, whole)` for each step of a range. Unless the steps are known to be `exact`, the last may be short."""
+    length = e.builder.and_(e.builder.sub(stop, start), I64(-step))
+    with e.loop(length, step) as at:
+        body(e.builder.add(start, at), True)
+    if not exact:
+        with e.builder.if_then(e.builder.icmp_signed("<", rest := e.builder.add(start, length), stop), likely=False):
+            body(rest, False)
 
 
 def _rows_from(e: Emitter, matrix: Any, first: Any, count: int, apart: Any) -> list[Any]:
@@ -63,7 +78,8 @@ def dot_tile(tokens: int, rows: int, streaming: bool) -> Callable[..., None]:
 
     @intrinsic
     def tile(_: Any, x: Any, token: Any, weight: Any, scales: Any, row: Any, extra: Any, out: Any, column: Any) -> Any:
-        paired, scaled = x.dtype == weight.dtype == types.uint16, scales != types.none
+        scaled = scales != types.none
+        paired = x.dtype == types.uint16 and (HAS_PAIR_PRODUCTS if scaled else weight.dtype == types.uint16)
         step, ahead = 2 * LANES if paired else LANES, _STREAM_AHEAD_BYTES * 8 // weight.dtype.bitwidth
 
         def emit(e: Emitter, *args: Any) -> None:
@@ -74,25 +90,22 @@ def dot_tile(tokens: int, rows: int, streaming: bool) -> Callable[..., None]:
 
             def operands(matrix: Any, at_rows: list[Any], at: Any, whole: bool) -> list[Any]:
                 stored = (e.read(matrix, at_row, at, step, whole) for at_row in at_rows)
-                return [builder.bitcast(each, WORDS) if paired else e.widened(each) for each in stored]
+                return [e.paired(each) if paired else e.widened(each) for each in stored]
 
-            def scale(at_row: Any, at: Any) -> Any:
-                return e.splat(builder.load(e.address(scales, *(builder.udiv(i, I64(BLOCK)) for i in (at_row, at)))))
-
-            def add(at: Any, whole: bool) -> None:
-                right = operands(weight, weight_rows, at, whole)
-                if scaled:
-                    right = [builder.fmul(each, scale(own, at)) for each, own in zip(right, weight_rows, strict=True)]
-                sums.add_products(operands(x, x_rows, at, whole), right)
-
-            width = builder.extract_value(weight.shape, 1)
-            whole_width = builder.and_(width, I64(-step))
-            with e.loop(whole_width, step) as at:
+            def add(sums: _Sums, at: Any, whole: bool) -> None:
                 for place in [(own, e.offset(at, ahead)) for own in weight_rows] if streaming else [(extra, at)]:
                     _prefetch(e, weight, *place)
-                add(at, whole=True)
-            with builder.if_then(builder.icmp_signed("<", whole_width, width), likely=False):
-                add(whole_width, whole=False)
+                sums.add_products(operands(x, x_rows, at, whole), operands(weight, weight_rows, at, whole))
+
+            def add_block(at: Any, whole: bool) -> None:
+                """The products with one block's values, which then take its scale together."""
+                block = _Sums(e, [FLOATS(None)] * (tokens * rows))
+                _in_steps(e, at, e.offset(at, BLOCK) if whole else width, step, whole, partial(add, block))
+                places = (e.address(scales, *(builder.udiv(i, I64(BLOCK)) for i in (own, at))) for own in weight_rows)
+                sums.add_each(block.values(), [e.splat(builder.load(place)) for place in places] * tokens)
+
+            width = builder.extract_value(weight.shape, 1)
+            _in_steps(e, I64(0), width, BLOCK if scaled else step, False, add_block if scaled else partial(add, sums))
             totals = sums.values()
             for index in range(tokens):
                 own, out_row = e.lane_sums(totals[index * rows : (index + 1) * rows]), e.offset(token, index)
