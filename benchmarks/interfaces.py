@@ -46,6 +46,7 @@ CASES: dict[str, tuple[Callable[[calls.Job], calls.Call], list[Input]]] = {
     "forward-labels": (partial(calls.forward, labels=True), _BATCHES),
     "forward-gradients": (partial(calls.forward, gradients=True), _PASSES),
     "backward": (calls.backward, [Input("tiny", 2, 20), *_BATCHES]),
+    "backward-packed": (calls.packed_backward, [_BATCHES[0], Input("small", 8, 200)]),
     "own-loop": (calls.own_loop, [Input("tiny", 1, 9, 24), *_WRITING]),
     "generate": (calls.generating, [Input("tiny", 1, 9, 1), Input("tiny", 1, 9, 24), Input("small", 1, 12, 2)]),
     "generate-batch": (calls.generating, [Input("small", 3, 20, 8), Input("untuned", 9, 100, 8)]),

@@ -76,6 +76,13 @@ def backward(job: Job) -> Call:
     return lambda: (call().loss.backward(), job.model().zero_grad())
 
 
+def packed_backward(job: Job) -> Call:
+    """The rows lie end to end in one, as TRL's `padding_free` and `packing` have them."""
+    model, documents = job.fresh_model().train(), job.tokenizer()(job.texts()).input_ids
+    batch = hf.DataCollatorWithFlattening()([{"input_ids": ids} for ids in documents])
+    return lambda: (model(**batch, use_cache=False).loss.backward(), model.zero_grad())
+
+
 def own_loop(job: Job) -> Call:
     model, prompt = job.model(), job.batch("left").input_ids
 

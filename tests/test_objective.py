@@ -1,5 +1,7 @@
 """The objective against the paper's equations, written out one sequence and one position at a time."""
 
+import sys
+
 import pytest
 import tiny
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock
 
+from mla_moe.modeling.kernels.visibility import Visibility
 from mla_moe.modeling.sequences import Sequences
 
 TERMS = ("loss", "cross_entropy", "mtp_loss", "balance_loss")
@@ -161,3 +164,17 @@ def test_recomputation_saves_less_and_gives_the_same_gradients(monkeypatch):
     gradients, saved = gradients_and_saved_values()
     assert_close(gradients, expected)
     assert saved < all_saved
+
+
+@pytest.mark.parametrize("arrange", [tiny.packed, lambda rows: tiny.padded(rows, "left")])
+def test_sequences_that_attend_one_by_one_give_what_a_mask_gives(arrange, monkeypatch):
+    model, batch = tiny.model().train(), arrange([tiny.tokens(length, seed=length) for length in (9, 1, 5)])
+
+    def loss_and_gradients():
+        loss = model(**batch, labels=batch["input_ids"]).loss
+        return loss, torch.autograd.grad(loss, [*model.parameters()])
+
+    expected = loss_and_gradients()
+    monkeypatch.setattr(sys.modules["mla_moe.modeling.kernels.attention"], "_MOST_MASKED_QUERIES", 0)
+    monkeypatch.setattr(Visibility, "mask", None)
+    assert_close(loss_and_gradients(), expected)

@@ -8,12 +8,23 @@ from mla_moe.modeling.kernels.dispatch import accelerated, gpu_kernels
 from mla_moe.modeling.kernels.fp8 import BlockScaled, Weight, dequantize
 from mla_moe.modeling.kernels.visibility import Visibility
 
+_MOST_MASKED_QUERIES = 256  # on a CPU: in longer rows, a call for each sequence costs less than a mask
+
 
 def _keys_and_values(query: Tensor, expanded: Tensor, rope_key: Tensor) -> tuple[Tensor, Tensor]:
     nope = query.shape[-1] - rope_key.shape[-1]
     key, value = expanded.split([nope, expanded.shape[-1] - nope], -1)
     shared = rope_key[:, :, None].to(key.dtype).expand(-1, -1, key.shape[2], -1)
     return torch.cat([key, shared], -1), value
+
+
+def _separate_lengths(query: Tensor, keys: int, visibility: Visibility) -> list[int] | None:
+    """Those of the sequences in packed or padded rows, if they are to attend one by one, and so with no mask."""
+    is_long = query.is_cpu and _MOST_MASKED_QUERIES < keys == query.shape[1]
+    if not is_long or visibility.is_causal or torch.compiler.is_compiling():
+        return None
+    runs = visibility.runs(len(query), keys, query.device)
+    return None if runs is None else runs.query_bounds.diff().tolist()
 
 
 @accelerated
@@ -25,6 +36,12 @@ def attention(
     scale: float,
     dropout: float,
 ) -> Tensor:  # [batch, queries, heads, value width]
+    if (lengths := _separate_lengths(query, expanded.shape[1], visibility)) is not None:
+        pieces = zip(
+            lengths, *(x.flatten(0, 1)[None].split(lengths, 1) for x in (query, expanded, rope_key)), strict=True
+        )
+        outs = [attention(*operands, Visibility(length), scale, dropout)[0] for length, *operands in pieces]
+        return torch.cat(outs).unflatten(0, query.shape[:2])
     key, value = _keys_and_values(query, expanded, rope_key)
     gpu = None if dropout else gpu_kernels(query, "flash attention")
     if gpu is not None and (out := gpu.flash_attention(query, key, value, visibility, scale)) is not None:
