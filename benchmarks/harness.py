@@ -21,6 +21,9 @@ SHAPES["tiny"] = SHAPES["small"] | {
     **{"num_hidden_layers": 2, "num_attention_heads": 2, "kv_lora_rank": 32, "q_lora_rank": 32},
     **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
 }
+# On a CPU, transformers misreads or refuses FP8 matrices with partial blocks. These shapes have none.
+SHAPES["small-blocks"] = SHAPES["small"] | {"qk_rope_head_dim": 128, "q_lora_rank": 256}
+SHAPES["lite-blocks"] = SHAPES["lite"] | {"qk_rope_head_dim": 128, "num_hidden_layers": 2}
 # Without bf16 instructions, transformers is faster in fp32.
 _HAS_BF16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 BEST_DTYPES = {"transformers": "bfloat16" if _HAS_BF16 else "float32", "mla-moe": "bfloat16"}

@@ -40,7 +40,7 @@ _PENALTIES = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "no_re
 CASES: dict[str, tuple[Callable[[calls.Job], calls.Call], list[Input]]] = {
     "load": (calls.loading, [Input("tiny"), *_FILES]),
     "load-as-fp32": (partial(calls.loading, dtype="float32"), _FILES),
-    "load-fp8": (calls.loading, [Input("small-fp8"), Input("lite-fp8")]),
+    "load-fp8": (calls.loading, [Input("small-blocks-fp8"), Input("lite-blocks-fp8")]),
     "save": (calls.saving, [Input("small"), Input("untuned")]),
     "forward": (calls.forward, [*_PASSES, _BATCHES[1]]),
     "forward-labels": (partial(calls.forward, labels=True), _BATCHES),

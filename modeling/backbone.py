@@ -95,10 +95,8 @@ class MlaMoeModel(MlaMoePreTrainedModel):
                 raise ValueError("prompt_length needs input_ids, use_cache=False and no position_ids.")
             # An MTP module reads later tokens, and its last prompt positions have targets in the completion.
             shared = SharedPrompts(input_ids, attention_mask, prompt_length, config.num_nextn_predict_layers + 1)
-            hidden, forced_experts = (
-                shared.pack(hidden),
-                None if forced_experts is None else shared.pack(forced_experts),
-            )
+            hidden = shared.pack(hidden)
+            forced_experts = None if forced_experts is None else shared.pack(forced_experts)
         tallying = learning and self.expert_load is not None
         attending = bool(kwargs.get("output_attentions", config.output_attentions))
         block_inputs = self._block_inputs(hidden, attention_mask, position_ids, cache, shared)
@@ -121,10 +119,8 @@ class MlaMoeModel(MlaMoePreTrainedModel):
             outputs = cache.run(trunk, (*layers, self.norm), output_routing, *inputs)
         else:
             outputs = _spread(trunk(*inputs), shared)
-        hidden, routings = (
-            outputs[0],
-            tuple(Routing(*outputs[start : start + 3]) for start in range(1, len(outputs), 3)),
-        )
+        hidden, *fields = outputs
+        routings = tuple(Routing(*fields[start : start + 3]) for start in range(0, len(fields), 3))
         if tallying:
             by_layer = dict(enumerate(routings, self.config.first_k_dense_replace))
             self._tally(by_layer, Sequences(hidden, attention_mask, None).real)

@@ -74,13 +74,17 @@ def grow_in_place(cache: Cache) -> None:
             layer.__class__ = GrowingLayer
 
 
+def layer_kinds(cache: Cache) -> set[type | None]:
+    """The classes of the layers that it has, or else will make."""
+    return {type(layer) for layer in cache.layers} or {cache.layer_class_to_replicate}
+
+
 def has_fixed_slots(cache: Cache | None) -> bool:
     """Whether `FixedSlots` can stand in for this cache, once it has been through the model."""
     if cache is None or cache.offloading:
         return False
     grow_in_place(cache)
-    kinds = {type(layer) for layer in cache.layers} or {cache.layer_class_to_replicate}
-    return kinds in ({GrowingLayer}, {StaticLayer})
+    return layer_kinds(cache) in ({GrowingLayer}, {StaticLayer})
 
 
 class FixedSlots:

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
-from mla_moe.modeling.cache import GrowingLayer
+from mla_moe.modeling.cache import GrowingLayer, layer_kinds
 from mla_moe.modeling.paged import Pool, Row
 
 
 def is_plain(cache: Cache) -> bool:
     """Whether it holds its tokens as they came: not quantised, offloaded or in a window."""
-    kinds = {type(layer) for layer in cache.layers} or {cache.layer_class_to_replicate}
-    return not cache.offloading and kinds <= {DynamicLayer, GrowingLayer, StaticLayer}
+    return not cache.offloading and layer_kinds(cache) <= {DynamicLayer, GrowingLayer, StaticLayer}
 
 
 def read(cache: Cache, real: Tensor, pool: Pool) -> list[Row]:

@@ -26,10 +26,8 @@ class Shortlist:
         self.cuts = np.array([words, *(words >> n for n in range(1, 8) if words >> n >= _LEAST_WORDS)])
         used = config.num_experts_per_tok + config.n_shared_experts
         attention = config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
-        step = words + config.num_hidden_layers * (
-            3 * used * config.moe_intermediate_size + attention
-        )  # about, in rows
-        self.reading = self.cuts / step
+        rows_in_a_step = words + config.num_hidden_layers * (3 * used * config.moe_intermediate_size + attention)
+        self.reading = self.cuts / rows_in_a_step
         self.words = words
 
     def note(self, tokens: Iterable[int]) -> None:

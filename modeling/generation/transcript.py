@@ -40,12 +40,8 @@ class Transcript:
     def __init__(
         self, prompts: Tensor, processors: list[Any], criteria: list[Any], config: hf.GenerationConfig, streamer: Any
     ) -> None:
-        self.processors, self.streamer, self.device, self.sampling = (
-            processors,
-            streamer,
-            prompts.device,
-            config.do_sample,
-        )
+        self.processors, self.streamer = processors, streamer
+        self.device, self.sampling = prompts.device, config.do_sample
         batch, self.start = prompts.shape
         # As in transformers, a row that has stopped is padded only if there is an end token. Otherwise it writes on.
         self.pads = any(hasattr(each, "eos_token_id") for each in criteria)
@@ -100,10 +96,8 @@ class Transcript:
     def _make_room(self, place: int) -> None:
         if place == self.tokens.shape[1]:
             more = ((0, 0), (0, max(64, place - self.start)))
-            self.tokens, self.uniforms = (
-                np.pad(self.tokens, more, constant_values=self.pad),
-                np.pad(self.uniforms, more),
-            )
+            self.tokens = np.pad(self.tokens, more, constant_values=self.pad)
+            self.uniforms = np.pad(self.uniforms, more)
         if self.sampling and place - self.start == self._drawn:
             # One number for each row and position, in order: a seed gives the same text however rows run ahead.
             self.uniforms[:, self._drawn] = torch.rand(len(self.tokens), dtype=torch.float64, device="cpu").numpy()

@@ -37,10 +37,8 @@ def attention(
     dropout: float,
 ) -> Tensor:  # [batch, queries, heads, value width]
     if (lengths := _separate_lengths(query, expanded.shape[1], visibility)) is not None:
-        pieces = zip(
-            lengths, *(x.flatten(0, 1)[None].split(lengths, 1) for x in (query, expanded, rope_key)), strict=True
-        )
-        outs = [attention(*operands, Visibility(length), scale, dropout)[0] for length, *operands in pieces]
+        pieces = zip(*(x.flatten(0, 1)[None].split(lengths, 1) for x in (query, expanded, rope_key)), strict=True)
+        outs = [attention(own, keys, rope, Visibility(own.shape[1]), scale, dropout)[0] for own, keys, rope in pieces]
         return torch.cat(outs).unflatten(0, query.shape[:2])
     key, value = _keys_and_values(query, expanded, rope_key)
     gpu = None if dropout else gpu_kernels(query, "flash attention")

@@ -229,11 +229,8 @@ def _cached(latent: Tensor, rope_key: Tensor, slots: Tensor | None, batch: int) 
         return (latent, rope_key, slots, 0, slots.shape[1]) if fits and readable(torch.int64, slots) else None
     row_step = latent.stride(0) // latent.shape[2]
     parts = _by_slot(latent, row_step), _by_slot(rope_key, row_step)
-    return (
-        None
-        if len(latent) != batch or any(part is None for part in parts)
-        else (*parts, None, row_step, latent.shape[1])
-    )
+    fits = len(latent) == batch and all(part is not None for part in parts)
+    return (*parts, None, row_step, latent.shape[1]) if fits else None
 
 
 def latent_attention(
@@ -253,10 +250,8 @@ def latent_attention(
     while _span_start(spans) < cached[-1]:
         spans += 1
     absorbed, out = scratch("absorbed", (lanes, rank + rope), dtype), output((*query.shape[:3], value_width), dtype)
-    partial, per_head_tasks = (
-        scratch("partial", (spans * lanes, rank + 2), torch.float32),
-        tasks_for(lanes * per_head * rank, heads),
-    )
+    partial = scratch("partial", (spans * lanes, rank + 2), torch.float32)
+    per_head_tasks = tasks_for(lanes * per_head * rank, heads)
     span_tasks = spans * batch * -(-queries * heads // _TASK_QUERIES)
     launch(
         _absorb(per_head_tasks, rows, *up, heads, absorbed),

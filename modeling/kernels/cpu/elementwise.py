@@ -24,8 +24,7 @@ def summing(task: int, tasks: int, left: np.ndarray, right: np.ndarray, out: np.
 def _gate(task: int, tasks: int, gate: np.ndarray, up: np.ndarray, out: np.ndarray) -> None:
     for row in range(*share(len(out), task, tasks)):
         for column in range(0, out.shape[1], LANES):
-            value = simd.load(gate, row, column)
-            simd.store(out, row, column, value * simd.sigmoid(value) * simd.load(up, row, column))
+            simd.store(out, row, column, simd.silu(simd.load(gate, row, column)) * simd.load(up, row, column))
 
 
 @Stage

@@ -115,10 +115,8 @@ def _activate(
                 target = out[choice:, row:row_end]
                 for token in range(len(own)):
                     for column in range(0, row_end - row, LANES):
-                        value = simd.load(gated, token, column)
-                        simd.store(
-                            target, token, column, value * simd.sigmoid(value) * simd.load(lifted, token, column)
-                        )
+                        value = simd.silu(simd.load(gated, token, column)) * simd.load(lifted, token, column)
+                        simd.store(target, token, column, value)
 
 
 @Stage

@@ -89,11 +89,6 @@ def splat(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def first_lane(_: Any, values: Any) -> Any:
-    return lowered(types.float32, [values], lambda e, values: e.builder.extract_element(values, I32(0)))
-
-
-@intrinsic
 def total(_: Any, values: Any) -> Any:
     return lowered(types.float32, [values], lambda e, values: e.builder.extract_element(e.lane_sums([values]), I32(0)))
 
@@ -151,3 +146,8 @@ _define((operator.truediv,), "fdiv")
 @helper
 def sigmoid(x: Any) -> Any:
     return splat(1) / (splat(1) + exp(splat(0) - x))
+
+
+@helper
+def silu(x: Any) -> Any:
+    return x * sigmoid(x)
