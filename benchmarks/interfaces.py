@@ -6,7 +6,6 @@ warm-up. The rows of a batch have mixed lengths, up to the one that is given.
 
 import gc
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -82,11 +81,10 @@ def prepare(name: str, job: calls.Job) -> None:
 
 
 def run() -> float:
-    start, count = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < _LEAST_SECONDS:
-        _prepared[0]()
-        count += 1
-    return seconds / count
+    times: list[float] = []
+    while sum(times) < _LEAST_SECONDS:
+        times.append(calls.seconds_of(_prepared[0]))
+    return statistics.mean(times)
 
 
 def _write_fp8(source: Path, folder: Path) -> None:

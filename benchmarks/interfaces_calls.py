@@ -5,6 +5,7 @@ Both sides run the same code, but for `score_text`, which transformers lacks: th
 
 import functools
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,6 +49,21 @@ class Job(NamedTuple):
 
 
 _kept_model = functools.lru_cache(1)(Job.fresh_model)
+
+
+def seconds_of(call: Call) -> float:
+    """A call that returns a float has timed the part that counts."""
+    start = time.perf_counter()
+    result = call()
+    return result if isinstance(result, float) else time.perf_counter() - start
+
+
+class _StepClock(hf.TrainerCallback):
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds = time.perf_counter() - self.start
 
 
 def loading(job: Job, dtype: str = "bfloat16") -> Call:
@@ -137,7 +153,7 @@ def scoring(job: Job) -> Call:
 
 
 def training(job: Job, kind: str) -> Call:
-    """One step of a stock trainer. Both sides have the peer's dtype."""
+    """One step of a stock trainer, without the start of `train()`. Both sides have the peer's dtype."""
     import trl
 
     datasets.disable_progress_bars()
@@ -153,10 +169,13 @@ def training(job: Job, kind: str) -> Call:
     else:
         trainer_class, config_class, extra = trl.RewardTrainer, trl.RewardConfig, {}
         model = job.fresh_model(hf.AutoModelForSequenceClassification, dtype, num_labels=1)
-    scratch = tempfile.TemporaryDirectory()
     quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "activation_checkpointing": False}
-    args = config_class(scratch.name, per_device_train_batch_size=job.rows, max_steps=1, bf16=False, **quiet)
+    args = config_class(tempfile.gettempdir(), per_device_train_batch_size=job.rows, max_steps=1, bf16=False, **quiet)
     data = datasets.Dataset.from_dict(columns)
     trainer = trainer_class(model, args=args, train_dataset=data, processing_class=tokenizer, **extra)
     trainer.remove_callback(hf.PrinterCallback)
-    return lambda: (trainer.train(), scratch)
+    trainer.add_callback(clock := _StepClock())
+
+    def call() -> float:
+        trainer.train()
+        return clock.seconds

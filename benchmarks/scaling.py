@@ -7,7 +7,6 @@ over that of the same call at a tenth of the size, and so leaves out the weights
 import gc
 import resource
 import statistics
-import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -32,7 +31,7 @@ def measure(name: str, folder: Path) -> list[tuple[float, float]]:
     prepare, sizes, growing = CASES[name]
     job, results = calls.Job("mla-moe", folder, *sizes), []
     for size in (getattr(job, growing) * tenths // 10 for tenths in (1, 10, 100)):
-        seconds = timeit.repeat(prepare(job._replace(**{growing: size})), gc.enable, number=1, repeat=4)
+        seconds = [*map(calls.seconds_of, [prepare(job._replace(**{growing: size}))] * 4)]
         results.append((statistics.median(seconds[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
         gc.collect()
     return results
