@@ -1,5 +1,7 @@
 """The objective against the paper's equations, written out one sequence and one position at a time."""
 
+import sys
+
 import pytest
 import tiny
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock
 
+from mla_moe.modeling.kernels.visibility import Visibility
 from mla_moe.modeling.sequences import Sequences
 
 TERMS = ("loss", "cross_entropy", "mtp_loss", "balance_loss")
@@ -147,3 +150,31 @@ def test_packed_documents_of_5_2_and_7_tokens_have_8_targets_at_depth_one():
 def test_a_label_outside_the_vocabulary_is_an_error(label):
     with pytest.raises(ValueError, match="Labels must be"):
         tiny.model()(tiny.tokens(1, 3), labels=torch.full((1, 3), label), logits_to_keep=1)
+
+
+def test_recomputation_saves_less_and_gives_the_same_gradients(monkeypatch):
+    def gradients_and_saved_values():
+        model, ids, saved = tiny.model().train(), tiny.tokens(2, 9), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+            loss = model(ids, labels=ids).loss
+        return torch.autograd.grad(loss, [*model.parameters()]), sum(saved)
+
+    expected, all_saved = gradients_and_saved_values()
+    monkeypatch.setattr("mla_moe.modeling.recompute._LEAST_CPU_VALUES", 0)
+    gradients, saved = gradients_and_saved_values()
+    assert_close(gradients, expected)
+    assert saved < all_saved
+
+
+@pytest.mark.parametrize("arrange", [tiny.packed, lambda rows: tiny.padded(rows, "left")])
+def test_sequences_that_attend_one_by_one_give_what_a_mask_gives(arrange, monkeypatch):
+    model, batch = tiny.model().train(), arrange([tiny.tokens(length, seed=length) for length in (9, 1, 5)])
+
+    def loss_and_gradients():
+        loss = model(**batch, labels=batch["input_ids"]).loss
+        return loss, torch.autograd.grad(loss, [*model.parameters()])
+
+    expected = loss_and_gradients()
+    monkeypatch.setattr(sys.modules["mla_moe.modeling.kernels.attention"], "_MOST_MASKED_QUERIES", 0)
+    monkeypatch.setattr(Visibility, "mask", None)
+    assert_close(loss_and_gradients(), expected)
