@@ -16,13 +16,16 @@ from transformers.utils.output_capturing import capture_outputs
 from mla_moe.modeling.cache import open_for
 from mla_moe.modeling.decoder import DecoderLayer, split_routing
 from mla_moe.modeling.kernels.routing import Routing
-from mla_moe.modeling.layers import RMSNorm
+from mla_moe.modeling.layers import RMSNorm, is_unhooked
 from mla_moe.modeling.mtp import MtpLayer
 from mla_moe.modeling.paged import PagedCache
 from mla_moe.modeling.pretrained import MlaMoePreTrainedModel
 from mla_moe.modeling.rope import RotaryEmbedding
 from mla_moe.modeling.sequences import Sequences, visibility_of
-from mla_moe.modeling.shared import SharedPrompts
+from mla_moe.modeling.shared import OneRow, SharedPrompts
+
+_INNER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_MOST_REAL_TO_PACK = 0.95  # with less padding, the copies would cost as much as it does
 
 
 @dataclass
@@ -30,10 +33,10 @@ class MlaMoeModelOutput(MoeModelOutputWithPast):
     """With `output_routing=True`, `routings` has one entry per MoE layer of the trunk."""
 
     routings: tuple[Routing, ...] | None = None
-    shared: SharedPrompts | None = None  # with `prompt_length`
+    shared: OneRow | None = None  # where the batch ran as one row
 
 
-def _spread(outputs: tuple[Tensor, ...], shared: SharedPrompts | None) -> tuple[Tensor, ...]:
+def _spread(outputs: tuple[Tensor, ...], shared: OneRow | None) -> tuple[Tensor, ...]:
     """Hidden states and then the fields of routings, as they would be without sharing."""
     if shared is None:
         return outputs
@@ -89,12 +92,16 @@ class MlaMoeModel(MlaMoePreTrainedModel):
         elif cache is None and (self.config.use_cache and not learning if use_cache is None else use_cache):
             cache = DynamicCache()
 
-        shared, config = None, self.config
+        shared: OneRow | None = None
+        config = self.config
         if prompt_length:
             if input_ids is None or cache is not None or position_ids is not None:
                 raise ValueError("prompt_length needs input_ids, use_cache=False and no position_ids.")
             # An MTP module reads later tokens, and its last prompt positions have targets in the completion.
             shared = SharedPrompts(input_ids, attention_mask, prompt_length, config.num_nextn_predict_layers + 1)
+        elif attention_mask is not None and cache is None and position_ids is None:
+            shared = self._without_padding(hidden, attention_mask, kwargs)
+        if shared is not None:
             hidden = shared.pack(hidden)
             forced_experts = None if forced_experts is None else shared.pack(forced_experts)
         tallying = learning and self.expert_load is not None
@@ -141,7 +148,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
         return cache.run(ahead, (module,), None, hidden, self.embed_tokens(next_ids), block_inputs.pop("rotation"))[0]
 
     def look_ahead(
-        self, hidden: Tensor, embeddings: Tensor, sequences: Sequences, shared: SharedPrompts | None = None
+        self, hidden: Tensor, embeddings: Tensor, sequences: Sequences, shared: OneRow | None = None
     ) -> Iterator[tuple[Tensor, Routing | None]]:
         """Run the MTP modules over whole sequences. Depth k's state at position i predicts token i + k + 1.
 
@@ -187,6 +194,23 @@ class MlaMoeModel(MlaMoePreTrainedModel):
             self.check_ids(input_ids)
             raise
 
+    def _without_padding(self, hidden: Tensor, mask: Tensor, options: dict[str, Any]) -> OneRow | None:
+        """On a CPU, where nobody looks at the tensors between the layers. A GPU would have to wait for the count."""
+        if (
+            not hidden.is_cpu
+            or mask.shape != hidden.shape[:2]
+            or torch.compiler.is_compiling()
+            or torch.jit.is_tracing()
+        ):
+            return None
+        real = mask.bool()
+        is_watched = any(options.get(name, getattr(self.config, name, False)) for name in _INNER_OUTPUTS)
+        if is_watched or self.rotary_emb.depends_on_length or not 0 < real.float().mean() < _MOST_REAL_TO_PACK:
+            return None
+        if not all(map(is_unhooked, (*self.layers.modules(), self.norm))):
+            return None
+        return OneRow(real, torch.arange(real.shape[1], device=real.device).expand_as(real))
+
     def _zero_through_mtp(self) -> Tensor | int:
         """DDP waits for a gradient from every parameter, also under a loss that leaves the MTP modules out."""
         return 0 * sum(parameter.flatten()[:1].sum() for parameter in self.mtp_parameters() if parameter.requires_grad)
@@ -197,10 +221,10 @@ class MlaMoeModel(MlaMoePreTrainedModel):
         attention_mask: Tensor | None,
         position_ids: Tensor | None,
         cache: Cache | None,
-        shared: SharedPrompts | None = None,
+        shared: OneRow | None = None,
     ) -> dict[str, Any]:
         if shared is not None:
-            return {"rotation": self.rotary_emb(shared.position_ids), "visibility": shared, "cache": None}
+            return {"rotation": self.rotary_emb(shared.position_ids), "visibility": shared.visibility(), "cache": None}
         tokens = hidden.shape[1]
         if isinstance(cache, PagedCache):  # it holds no padding
             visibility = cache.open(hidden)

@@ -1,4 +1,4 @@
-"""PEFT's LoRA layers, for FP8 weights. Importing this makes PEFT use them, on our FP8 modules alone.
+"""Importing this adapts PEFT to our models, and to them alone: LoRA on FP8 weights, and the stock name in saved files.
 
 Its own layers take the FP8 values for the weights: they round the factors to FP8, and add to values without their
 scales. Merging dequantises a layer, because most of an adapter's change is smaller than FP8's rounding.
@@ -6,9 +6,11 @@ scales. Merging dequantises a layer, because most of an adapter's change is smal
 
 from typing import Any
 
+from peft import PeftModel
 from peft.tuners.lora import layer, model
 from torch import Tensor, nn
 
+from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig
 from mla_moe.modeling.adapters import active_change
 from mla_moe.modeling.moe import Experts
 from mla_moe.modeling.scaled import HOW_TO_DEQUANTIZE, ScalableModule
@@ -70,3 +72,16 @@ def _dispatch(target: Any, adapter_name: str, config: Any, parameter_name: str |
 
 # PEFT takes custom layers only per `LoraConfig`, and a saved adapter's config cannot name any.
 model.dispatch_default = _dispatch
+
+_base_model_class = PeftModel._get_base_model_class
+
+
+def _stock_class(self: PeftModel, is_prompt_tuning: bool = False) -> type:
+    """An adapter with no task type names its base's class, and PEFT opens it only if that is from transformers."""
+    found = _base_model_class(self, is_prompt_tuning)
+    if not (found.__name__.startswith(OUR_PREFIX) and isinstance(self.config, MlaMoeConfig)):
+        return found
+    return type(found.__name__.replace(OUR_PREFIX, self.config.stock_prefix), (), {"__module__": "transformers"})
+
+
+PeftModel._get_base_model_class = _stock_class  # type: ignore[method-assign]

@@ -1,5 +1,6 @@
 """What all the model classes share: initial weights, and loading and saving that lose and invent nothing."""
 
+import importlib
 import os
 import re
 from collections.abc import Iterator
@@ -83,6 +84,11 @@ class MlaMoePreTrainedModel(PreTrainedModel):
         config = MlaMoeConfig.of(config)
         config.check()  # `from_pretrained` overrides fields after the config is built
         super().__init__(config)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":  # the first sign that PEFT, which takes a while to import, is in use
+            importlib.import_module("mla_moe.modeling.lora")
+        super().__setattr__(name, value)
 
     def agreed(self, choice: int) -> int:
         """A choice that was made from a clock. Ranks that must run the same passes replace it with a common one."""

@@ -1,7 +1,7 @@
 import pytest
 import tiny
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModel, AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora.layer import LoraLayer
 from runs import sft
 from torch.testing import assert_close
@@ -87,3 +87,12 @@ def test_an_adapter_holds_all_that_training_changed(saved_whole, folder, common,
 def test_a_speed_that_no_saved_router_would_keep_is_an_error(common):
     with pytest.raises(ValueError, match="modules_to_save"):
         sft(tiny.model(), common | {"bias_update_speed": 0.01}, peft_config=LoraConfig(target_modules="all-linear"))
+
+
+@pytest.mark.parametrize("auto_class", [AutoPeftModel, AutoPeftModelForCausalLM])
+def test_pefts_auto_classes_open_an_adapter_that_has_no_task_type(auto_class, folder, tmp_path):
+    model = adapted(AutoModelForCausalLM.from_pretrained(folder))
+    model.save_pretrained(tmp_path / "adapter")
+    tiny.tokenizer().save_pretrained(tmp_path / "adapter")
+    assert "mla_moe" not in (tmp_path / "adapter" / "adapter_config.json").read_text()
+    assert_close(auto_class.from_pretrained(tmp_path / "adapter")(IDS).logits, model(IDS).logits)

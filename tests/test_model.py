@@ -3,6 +3,8 @@
 import pytest
 import tiny
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from mla_moe import MlaMoeConfig, MlaMoeForCausalLM
@@ -108,3 +110,18 @@ def test_v3_has_its_published_frequencies_scale_and_size():
     assert model.model.layers[0].self_attn.scale == pytest.approx(0.13523378)
     mtp = sum(parameter.numel() for parameter in model.model.layers[61].parameters())
     assert (model.num_parameters() - mtp, mtp + 256) == (671_026_404_352, 11_610_068_224)
+
+
+@given(
+    masks=st.lists(st.lists(st.booleans(), min_size=150, max_size=150), min_size=1, max_size=4),
+    side=st.integers(0, 150),
+)
+def test_skipping_padding_changes_nothing_but_what_a_hook_would_see(masks, side):
+    mask = torch.tensor([[True] * side + row[side:] for row in masks] + [[False] * 100 + [True] * 50])
+    model, ids = tiny.model(), tiny.tokens(*mask.shape)
+    packed = model(ids, mask, use_cache=False, output_trunk=True)
+    shapes = []
+    with model.model.layers[0].register_forward_hook(lambda _, __, output: shapes.append(output.shape[:2])):
+        padded = model(ids, mask, use_cache=False)
+    assert len(packed.trunk.shared.kept) == mask.sum() and shapes == [mask.shape]
+    assert_close(packed.logits[mask], padded.logits[mask], atol=1e-4, rtol=0)
