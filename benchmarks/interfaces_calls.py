@@ -179,3 +179,5 @@ def training(job: Job, kind: str) -> Call:
     def call() -> float:
         trainer.train()
         return clock.seconds
+
+    return call

@@ -71,7 +71,7 @@ def plain_adapters(layer: Any) -> list[str] | None:
             or layer.lora_bias[name]
         ):
             return None
-        if not all(map(is_unhooked, (dropout, *factors))):
+        if not (is_unhooked(dropout) and all(type(each) is nn.Linear and is_unhooked(each) for each in factors)):
             return None
     return names
 

@@ -85,7 +85,8 @@ def test_beams_are_replayed_on_their_reordered_slots(replayed):
 
 
 @pytest.mark.parametrize("declined", [["latent_attention"], ["routed_experts", "adapted_experts"]])
-def test_a_step_that_waits_for_the_gpu_is_not_captured(replayed, declined):
+def test_a_step_that_waits_for_the_gpu_is_not_captured(replayed, declined, monkeypatch):
+    monkeypatch.setattr("mla_moe.modeling.kernels.groups._FEW_ROWS", 0)  # or a CPU's grouped products would not wait
     generate_on_the_gpu(declined=declined, input_ids=tiny.tokens(1, 4), use_mtp=False, max_new_tokens=5)
     assert not replayed
 
