@@ -17,7 +17,7 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
-from harness import print_header, print_row
+from tables import print_header, print_row
 
 _DATA = "import sys, datasets; datasets.load_dataset('json', data_dir=sys.argv[1])['train'].to_json(sys.stdout.buffer)"
 _CHAT = """import sys, transformers

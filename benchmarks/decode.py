@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import BEST_DTYPES, SHAPES, Clock, load, own_process, parser, print_header, print_row, source_for
+from harness import BEST_DTYPES, SHAPES, Clock, load, own_process, parser, source_for
 from limits import limits
+from tables import print_header, print_row
 
 RUNS = 3
 # The peers at their best settings, then ours. "static" is a static cache, with which transformers compiles its step.

@@ -10,8 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import load, print_header, print_row
+from harness import load
 from shares import cells, gain, share
+from tables import print_header, print_row
 from training_runs import PLAIN_CPU, train_quietly
 from transformers import AutoTokenizer, set_seed
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import Clock, load, print_header, print_row
+from harness import Clock, load
+from tables import print_header, print_row
 from transformers import AutoTokenizer
 
 from mla_moe.tokenization import encode_chats

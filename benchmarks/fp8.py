@@ -17,8 +17,9 @@ from pathlib import Path
 
 import torch
 from decode import RUNS, measure
-from harness import SHAPES, checkpoint, in_own_process, load, own_process, parser, print_header, print_row
+from harness import SHAPES, checkpoint, in_own_process, load, own_process, parser
 from safetensors.torch import save_file
+from tables import print_header, print_row
 
 GIB = 2**30
 Timings = dict[str, tuple[float, float]]  # seconds, and the peak in GiB by then

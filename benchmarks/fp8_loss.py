@@ -11,7 +11,7 @@ from pathlib import Path
 
 import datasets
 import torch
-from harness import print_header, print_row
+from tables import print_header, print_row
 from training_runs import QUIET, bare_tokenizer, train_quietly
 from transformers import logging
 

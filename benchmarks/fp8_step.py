@@ -4,7 +4,8 @@ The layer has 32 experts, since V3's 256 would not fit on one GPU with their opt
 is measured as in train.py. The ratio is to the faster back end in bf16.
 """
 
-from harness import in_own_process, print_header, print_row
+from harness import in_own_process
+from tables import print_header, print_row
 from train import Work, measure
 
 WORK = Work("v3-layer", 4, 4096, "bfloat16")

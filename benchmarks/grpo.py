@@ -8,7 +8,8 @@ from pathlib import Path
 
 import datasets
 import torch
-from harness import checkpoint, in_own_process, load, parser, print_header, print_row
+from harness import checkpoint, in_own_process, load, parser
+from tables import print_header, print_row
 from tokenizers import Tokenizer, models, pre_tokenizers
 from training_runs import PLAIN_CPU, Meter, peak_resident_gib, train_quietly
 from transformers import PreTrainedTokenizerFast

@@ -11,8 +11,8 @@ from typing import Any
 
 import datasets
 import torch
-from harness import print_header, print_row
 from shares import paired_gain
+from tables import print_header, print_row
 from training_runs import PLAIN_CPU, train_quietly
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 

@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -102,12 +102,3 @@ def number_tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<1>", pad_token="<2>", chat_template=template)
-
-
-def print_row(cells: Sequence[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def print_header(cells: Sequence[str]) -> None:
-    print_row(cells)
-    print_row(["---"] * len(cells))

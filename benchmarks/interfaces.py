@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import interfaces_calls as calls
 import transformers as hf
-from harness import BEST_DTYPES, checkpoint, in_own_process, load, own_process, parser, print_header, print_row
+from harness import BEST_DTYPES, checkpoint, in_own_process, load, own_process, parser
+from tables import print_header, print_row
 
 RUNS = 3
 _LEAST_SECONDS = 0.1  # a shorter call is repeated within a run

@@ -1,7 +1,7 @@
 """The GPU's latent attention, at Moonlight's 16 heads, in gigabytes of cache read per second."""
 
 import torch
-from harness import print_header, print_row
+from tables import print_header, print_row
 from triton.testing import do_bench_cudagraph
 
 from mla_moe.modeling import kernels

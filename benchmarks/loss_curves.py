@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 import datasets
-from harness import in_own_process, load, print_header, print_row
+from harness import in_own_process, load
+from tables import print_header, print_row
 from training_runs import PLAIN_CPU, train_quietly
 
 STEPS, LEARNING_RATE, LAST = 50, 5e-6, 10

@@ -19,8 +19,9 @@ from typing import Any
 import datasets
 import torch
 import torch.distributed as dist
-from harness import SHAPES, checkpoint, parser, print_header, print_row
+from harness import SHAPES, checkpoint, parser
 from peft import LoraConfig
+from tables import print_header, print_row
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves

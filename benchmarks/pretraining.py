@@ -14,7 +14,7 @@ from typing import Any
 
 import datasets
 import torch
-from harness import print_header, print_row
+from tables import print_header, print_row
 from training_runs import QUIET, train_quietly
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, logging
 

@@ -13,8 +13,8 @@ from itertools import cycle
 
 import datasets
 import torch
-from harness import print_header, print_row
 from shares import cells, share
+from tables import print_header, print_row
 from training_runs import PLAIN_CPU, train_quietly
 
 from mla_moe.trainers import RewardConfig, RewardTrainer

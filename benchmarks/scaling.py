@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 
 import interfaces_calls as calls
-from harness import checkpoint, in_own_process, parser, print_header, print_row
+from harness import checkpoint, in_own_process, parser
+from tables import print_header, print_row
 
 # The call; its usual rows, tokens and new tokens; and which of those grows.
 CASES: dict[str, tuple[Callable[[calls.Job], calls.Call], tuple[int, int, int], str]] = {

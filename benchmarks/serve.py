@@ -19,8 +19,9 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import torch
-from harness import SHAPES, in_own_process, load, parser, print_header, print_row
+from harness import SHAPES, in_own_process, load, parser
 from servers import servable, server, words
+from tables import print_header, print_row
 
 _EXPERTS = ("--expert-parallel", 2)
 OURS = {

@@ -8,9 +8,10 @@ from typing import Any
 
 import httpx2
 import numpy as np
-from harness import parser, print_header, print_row
+from harness import parser
 from prometheus_client.parser import text_string_to_metric_families
 from servers import servable, server, words
+from tables import print_header, print_row
 
 CLIENTS, REPORTS = 24, 8
 FAULTS = [

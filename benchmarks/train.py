@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import datasets
 import torch
-from harness import in_own_process, load, parser, print_header, print_row, source_for
+from harness import in_own_process, load, parser, source_for
+from tables import print_header, print_row
 from training_runs import QUIET, Meter, bare_tokenizer, peak_resident_gib, train_quietly
 
 
