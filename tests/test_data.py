@@ -62,6 +62,13 @@ def test_a_file_as_people_save_it_gives_the_clean_records(
     assert list(Records(file)) == [{"prompt": prompt, "completion": reply} for prompt, reply in pairs]
 
 
+@pytest.mark.parametrize("ending", ["jsonl", "csv"])
+def test_joined_files_give_the_records_of_both(ending, tmp_path):
+    rows = [{"prompt": "Q", "completion": "A"}]
+    (tmp_path / f"a.{ending}").write_bytes(2 * WRITERS[ending](rows, False).encode("utf-8-sig"))
+    assert list(Records(tmp_path / f"a.{ending}")) == 2 * rows
+
+
 def test_parquet_plain_text_and_folders(tmp_path):
     datasets.Dataset.from_dict({"Text": [*TYPED, " "]}).to_parquet(tmp_path / "a [1].PARQUET")
     (tmp_path / "b.txt").write_text("one\n\n  \ntwo \n\n", "utf-8-sig", newline="\r\n")

@@ -19,7 +19,7 @@ Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row]]
 
 TITLE_HINT = "If that is a title above the header, delete it."
-_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte-order marks
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -82,7 +82,7 @@ def _json(file: Path) -> Rows:
 
 
 def _table(file: Path) -> Rows:
-    """The header shows the separator, and whether a space follows it."""
+    """The header shows the separator, and whether a space follows it. It comes again where files were joined."""
     start, first, rest = _from_first_text(file)
     separator = max("\t,;" if ending(file) == ".tsv" else ",;\t", key=first.count)
     is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")
@@ -97,7 +97,7 @@ def _table(file: Path) -> Rows:
                 header, header_line = cells[:filled], line
                 if len(named := [name for name in header if name]) != len({*named}):
                     raise fault(file, line, f"the header names a column twice: {header}. {TITLE_HINT}")
-            elif filled:
+            elif filled and not (len(header) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:filled]] == header):
                 if not filled <= len(header) <= len(cells):
                     counts = f"it has {len(cells)} cells, but the header in line {header_line} has {len(header)}."
                     hint = "" if has_rows else f" {TITLE_HINT}"
