@@ -10,13 +10,13 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 # On a CPU, attention itself is too dear to redo. On a GPU it costs less than watching every op for it would.
 _KEPT = [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
-_LEAST_CPU_VALUES = 2**18  # with a smaller input, it would save a few megabytes and cost a tenth of the step
+LEAST_CPU_VALUES = 2**18  # with a smaller input, it would save some megabytes a layer, and cost a tenth of the step
 
 
 def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     options: dict[str, Any] = {}
     if x.is_cpu:
-        if x.numel() < _LEAST_CPU_VALUES:
+        if x.numel() < LEAST_CPU_VALUES:
             return function(x)
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _KEPT)
     return checkpoint(function, x, use_reentrant=False, **options)

@@ -160,7 +160,7 @@ def test_recomputation_saves_less_and_gives_the_same_gradients(monkeypatch):
         return torch.autograd.grad(loss, [*model.parameters()]), sum(saved)
 
     expected, all_saved = gradients_and_saved_values()
-    monkeypatch.setattr("mla_moe.modeling.recompute._LEAST_CPU_VALUES", 0)
+    monkeypatch.setattr("mla_moe.modeling.recompute.LEAST_CPU_VALUES", 0)
     gradients, saved = gradients_and_saved_values()
     assert_close(gradients, expected)
     assert saved < all_saved

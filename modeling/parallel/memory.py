@@ -6,6 +6,7 @@ from mla_moe.modeling.generation.chunks import CHUNK_TOKENS
 from mla_moe.modeling.kernels.cross_entropy import CPU_TILE
 from mla_moe.modeling.paged import with_room
 from mla_moe.modeling.parallel.estimate import Device
+from mla_moe.modeling.recompute import LEAST_CPU_VALUES
 
 DITHER_BYTES = 2**24  # the trainers' table for rounding 16-bit weights. They lie above us, so a test pins it
 
@@ -79,7 +80,11 @@ def _kept(device: Device, layer: int) -> float:
     is_mtp = layer >= config.num_hidden_layers
     if device.work.activation_checkpointing:
         return hidden * (1 + 2 * is_mtp) + balance
-    return hidden * (3 + 6 * is_mtp) + _attended(device) + _feed_forward(device, layer) + balance
+    kept = hidden * (3 + 6 * is_mtp) + _attended(device) + _feed_forward(device, layer) + balance
+    if device.tokens * config.hidden_size < LEAST_CPU_VALUES:  # such a pass recomputes nothing on a CPU
+        latents = ((config.q_lora_rank or 0) + config.kv_lora_rank) * device.work.itemsize
+        kept += 4 * _attended(device) + 5 * hidden + 3 * latents  # the inputs of attention, projections and norms
+    return kept
 
 
 def _working(device: Device, layer: int) -> float:
