@@ -27,7 +27,7 @@ from mla_moe.configuration.settings import encode_settings, read_settings
 from mla_moe.tokenization import load_tokenizer
 from mla_moe.tokenization.documents import DocumentEncoder
 from mla_moe.trainers.data.sources import Source
-from mla_moe.trainers.objective import ObjectiveTrainer
+from mla_moe.trainers.objective import ObjectiveTrainer, unlogged
 from mla_moe.trainers.pretraining import initialization
 from mla_moe.trainers.pretraining.config import PretrainConfig
 from mla_moe.trainers.pretraining.ema import EMA_FOLDER, EMACallback
@@ -182,6 +182,9 @@ class PretrainTrainer(ObjectiveTrainer, _TermLogger):
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         if model.training:
             self.record_terms({name: outputs[name] for name in _TERMS if name in outputs}, summed=True)
+            # The `Trainer` has scaled the loss likewise: each rank's is its share, but their gradients get averaged.
+            ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+            loss = outputs.cross_entropy.detach() * ranks + unlogged(loss)
         return (loss, outputs) if return_outputs else loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -79,8 +79,8 @@ def test_a_run_learns_and_follows_its_schedules(tmp_path):
     assert logged(run, "bias_update_speed")[-2:] == [0.002, 0]
     assert {*logged(run, "mtp_loss_weight")[:25]} == {0.3} and {*logged(run, "mtp_loss_weight")[-10:]} == {0.1}
     for entry in run.state.log_history[:-1]:
-        added = entry["mtp_loss_weight"] * entry["mtp_loss"] + 1e-4 * entry["balance_loss"]
-        assert entry["loss"] == pytest.approx(entry["cross_entropy"] + added, rel=1e-5)
+        assert entry["loss"] == pytest.approx(entry["cross_entropy"], rel=1e-5)  # as `eval_loss` is
+    assert logged(run, "mtp_loss")[-1] < 0.9 * logged(run, "mtp_loss")[0]
 
 
 def test_a_step_is_the_same_however_it_is_cut(tmp_path):
