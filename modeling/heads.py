@@ -25,6 +25,7 @@ from mla_moe.modeling.layers import project
 from mla_moe.modeling.model import MlaMoeModel, MlaMoeModelOutput
 from mla_moe.modeling.objective import Objective
 from mla_moe.modeling.pretrained import MlaMoePreTrainedModel
+from mla_moe.modeling.quantization.sliced_head import reading_quantized_head
 
 _LOSS_INPUTS = ("shift_labels", "num_items_in_batch", "ignore_index")
 _STOCK_FIELDS = {field.name for field in fields(MoeCausalLMOutputWithPast)}
@@ -61,6 +62,10 @@ class MlaMoeForCausalLM(MlaMoeGenerationMixin, MlaMoePreTrainedModel):
         self.vocab_size = self.config.vocab_size
         self.lm_head = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
         self.post_init()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """TRL's trainers replace `forward`, and offer no hook after that."""
+        super().__setattr__(name, reading_quantized_head(self, value) if name == "forward" else value)
 
     @can_return_tuple
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")

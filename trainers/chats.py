@@ -18,7 +18,7 @@ from mla_moe.trainers.data.rows import Row
 
 logger = logging.getLogger(__name__)
 
-_TURN_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
+TURN_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
 _STREAMED_RECORDS_SEEN = 1000
 
 
@@ -30,12 +30,18 @@ def holds_chats(dataset: Any) -> bool:
     """Whether the data set is conversational, and not tokenized yet."""
     record: Row = next(iter(dataset), {})
     is_tokenized = record.keys() & {"input_ids", "chosen_ids", "chosen_input_ids"}
-    return not is_tokenized and any(is_turns(record.get(name)) for name in _TURN_COLUMNS)
+    return not is_tokenized and any(is_turns(record.get(name)) for name in TURN_COLUMNS)
 
 
 def turns_of(value: Any, role: str) -> Conversation:
     """A column's value as a list of messages. Plain text becomes one message of `role`."""
     return standard_turns([{"role": role, "content": value}] if isinstance(value, str) else value or ())
+
+
+def prompt_turns(record: Row, column: str) -> Conversation:
+    """The turns before the reply in `column`. Beside a whole conversation, text in `prompt` only repeats it."""
+    is_whole = any(turn["role"] != "assistant" for turn in turns_of(record.get(column), "assistant")[:1])
+    return [] if is_whole and isinstance(record.get("prompt"), str) else turns_of(record.get("prompt"), "user")
 
 
 def template_inputs(record: Row) -> tuple[Any, Row]:
@@ -51,7 +57,7 @@ def _data_sets(arguments: dict[str, Any]) -> Iterator[Any]:
 def _has_tool_use(dataset: Any) -> bool:
     is_stream = isinstance(dataset, datasets.IterableDataset)
     for record in islice(dataset, _STREAMED_RECORDS_SEEN if is_stream else None):
-        turns = [turn for name in _TURN_COLUMNS if is_turns(record.get(name)) for turn in record[name]]
+        turns = [turn for name in TURN_COLUMNS if is_turns(record.get(name)) for turn in record[name]]
         with suppress(ValueError):  # which comes again, with the record's number, when it is encoded
             if uses_tools(standard_turns(turns), standard_tools(record.get("tools"))):
                 return True

@@ -19,7 +19,6 @@ from mla_moe.trainers.lora import hide_quantized_from_ddp, keeping_quantized
 from mla_moe.trainers.non_finite import NonFiniteGuard
 from mla_moe.trainers.parallel import ParallelTrainer
 from mla_moe.trainers.precision import MasterWeights, keep_moments_in_bf16
-from mla_moe.trainers.quantized_head import let_trl_read_quantized_head
 from mla_moe.trainers.run_record import RunRecordTrainer
 
 
@@ -57,7 +56,6 @@ class ObjectiveTrainer(RunRecordTrainer, ParallelTrainer):
         with keeping_quantized(args, peft_config, **kwargs):
             super().__init__(args=args, peft_config=peft_config, **kwargs)
         hide_quantized_from_ddp(self.model)
-        let_trl_read_quantized_head(self.model)
         self.fp8 = getattr(args, "fp8", False)
         if self.fp8:
             prepare_for_fp8(self.model, args)

@@ -8,16 +8,21 @@ from torch import Tensor, nn
 from mla_moe.configuration.options import setting
 from mla_moe.modeling.batch.sequences import IGNORED
 from mla_moe.tokenization import ChatEncoder
-from mla_moe.trainers.chats import choose_template, holds_chats, is_turns, record_fault, remedy, turns_of
+from mla_moe.trainers.chats import (
+    TURN_COLUMNS,
+    choose_template,
+    holds_chats,
+    is_turns,
+    prompt_turns,
+    record_fault,
+    remedy,
+)
 from mla_moe.trainers.compat import overriding
 from mla_moe.trainers.compat.trl_internals import SingleBosTokenizer, after_adding_fused_head
 from mla_moe.trainers.data.arrow import without_filler
 from mla_moe.trainers.objective import ObjectiveArguments
-from mla_moe.trainers.quantized_head import let_trl_read_quantized_head
 from mla_moe.trainers.reference import ReferenceTrainer
 from mla_moe.trainers.scoring import share_prompts, with_aligned_completions
-
-_TURN_COLUMNS = ("prompt", "chosen", "rejected", "completion")
 
 
 @dataclass
@@ -43,7 +48,7 @@ class _ChatTokenizer(SingleBosTokenizer):
     def apply_chat_template(
         self, turns: Any, add_generation_prompt: bool = False, tools: Any = None, **variables: Any
     ) -> dict[str, list[int]]:
-        for column in _TURN_COLUMNS:  # TRL has joined the turns of two of them
+        for column in TURN_COLUMNS:  # TRL has joined the turns of two of them
             turns = without_filler({column: turns}, self._features)[column]
         tools = without_filler({"tools": tools}, self._features)["tools"]
         formats = ("tokenize", "return_dict", "return_tensors")
@@ -56,20 +61,14 @@ class _ChatTokenizer(SingleBosTokenizer):
 
 
 def _with_prompt_as_turns(dataset: Any) -> Any:
-    """Text in `prompt` beside chats is the user's turn, or only repeats the question of whole conversations."""
+    """TRL takes no plain text in `prompt` beside chats."""
     first = next(iter(dataset))
-    reply = first.get("chosen", first.get("completion"))
-    if not (isinstance(first.get("prompt"), str) and is_turns(reply)):
+    column = "chosen" if "chosen" in first else "completion"
+    if not (isinstance(first.get("prompt"), str) and is_turns(first.get(column))):
         return dataset
-    if turns_of(reply, "assistant")[0]["role"] != "assistant":
+    if not prompt_turns(first, column):
         return dataset.remove_columns("prompt")
-    return dataset.map(lambda record: {"prompt": [{"role": "user", "content": record["prompt"]}]})
-
-
-def _prepare_scoring(model: nn.Module) -> None:
-    """At once, since TRL may precompute the reference's scores before its trainer is even built."""
-    let_trl_read_quantized_head(model)
-    share_prompts(model)
+    return dataset.map(lambda record: {"prompt": prompt_turns(record, column)})
 
 
 class PreferenceTrainer(ReferenceTrainer):
@@ -79,7 +78,7 @@ class PreferenceTrainer(ReferenceTrainer):
 
     def __init__(self, **arguments: Any) -> None:
         choose_template(arguments)
-        with after_adding_fused_head(self, _prepare_scoring):
+        with after_adding_fused_head(self, share_prompts):  # TRL may score the reference before it returns
             super().__init__(**arguments)
 
     def preferred_rows(self, batch: dict[str, Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from mla_moe.configuration.options import setting
 from mla_moe.tokenization import ChatEncoder
 from mla_moe.trainers.arguments import context_length, resolve_arguments, with_settings
 from mla_moe.trainers.balancing import backbone_of
-from mla_moe.trainers.chats import choose_template, holds_chats, template_inputs, tokenized, turns_of
+from mla_moe.trainers.chats import choose_template, holds_chats, prompt_turns, template_inputs, tokenized, turns_of
 from mla_moe.trainers.compat.trl_internals import RewardSteps, SingleBosTokenizer
 from mla_moe.trainers.objective import ObjectiveTrainer
 
@@ -39,10 +39,8 @@ def _encode_pair(encoder: ChatEncoder, record: dict[str, Any]) -> dict[str, list
     for name in ("chosen", "rejected"):
         if not (turns := turns_of(record.get(name), "assistant")):
             raise ValueError(f"it has no {name}.")
-        # Text in `prompt` beside whole conversations only repeats their question.
-        is_repeat = isinstance(record.get("prompt"), str) and turns[0]["role"] != "assistant"
-        prompt = [] if is_repeat else turns_of(record.get("prompt"), "user")
-        ids[f"{name}_ids"] = encoder.control.encode(encoder(prompt + turns, *template_inputs(record)).text)
+        chat = encoder(prompt_turns(record, name) + turns, *template_inputs(record))
+        ids[f"{name}_ids"] = encoder.control.encode(chat.text)
     return ids
 
 
