@@ -5,7 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST := $(shell grep -oE '(transformers|trl)>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
 OLDEST_TESTS := tests/test_registration.py tests/modeling/test_drop_in.py tests/trainers/test_configs.py \
 	tests/trainers/test_grpo.py tests/trainers/test_old_checkpoints.py tests/tokenization/test_tokenization.py \
-	-k "auto_classes or own_adapter or smoothed or configs or equal_trls or reference_is or old_checkpoints or _bos"
+	tests/trainers/test_preference.py \
+	-k "auto_classes or own_adapter or smoothed or configs or equal_trls or reference_is or own_reference or old_checkpoints or _bos"
 
 .PHONY: demo test test-oldest test-bnb lint bench test-gpu bench-gpu gpu
 

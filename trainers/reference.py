@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 from mla_moe.trainers.compat import overriding
-from mla_moe.trainers.compat.trl_internals import own_reference, reference_adapter
+from mla_moe.trainers.compat.trl_internals import no_second_adapter, own_reference, reference_adapter
 from mla_moe.trainers.objective import ObjectiveTrainer
 
 
@@ -71,7 +71,7 @@ class ReferenceTrainer(ObjectiveTrainer):
     def __init__(self, *, model: Any, needs_reference: bool = True, **kwargs: Any) -> None:
         # TRL would reload the reference from a path, and miss what has happened to the model since.
         copy_policy = None if isinstance(model, str) else lambda: frozen_copy(model)
-        with own_reference(self, copy_policy), self.own_reference_adapter():
+        with own_reference(self, copy_policy), no_second_adapter(self, model), self.own_reference_adapter():
             super().__init__(model=model, **kwargs)
         if needs_reference and self.ref_model is None and is_peft_model(self.model):
             self._snapshot = ReferenceAdapter(self.model)

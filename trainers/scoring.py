@@ -1,6 +1,7 @@
 """Log-probabilities of completions from TRL's fused head, with each distinct prompt computed once."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mla_moe.modeling.batch.sequences import IGNORED
+from mla_moe.modeling.kernels.cross_entropy import CPU_TILE
 from mla_moe.trainers.balancing import backbone_of
+from mla_moe.trainers.compat.trl_internals import head_tiles_of
 
 _PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "labels", "use_cache", "fused_lm_head"}
@@ -43,7 +46,10 @@ def score_completions(
         hidden = trunk.last_hidden_state
         trunk.last_hidden_state = hidden[:, -length - 1 : -1][kept.to(hidden.device)][None]
 
-    with backbone_of(model).register_forward_hook(keep_scored):
+    tiles = (
+        head_tiles_of(CPU_TILE[1]) if ids.is_cpu else nullcontext()
+    )  # TRL's own are for a GPU, and many times larger
+    with backbone_of(model).register_forward_hook(keep_scored), tiles:
         output = forward(**inputs, fused_lm_head=True)
     for name in _PER_TOKEN:
         if (values := output.get(name)) is not None:

@@ -1,6 +1,7 @@
-"""What each of two ranks does for test_parallel.py: pre-training, GRPO, DPO, other precisions and the command."""
+"""What each of two ranks does for test_parallel.py: the trainers but SFT, other precisions and the command."""
 
 import os
+from itertools import product
 from unittest import mock
 
 import corpora
@@ -11,9 +12,9 @@ import tiny
 import torch
 from peft import LoraConfig
 
+from mla_moe import trainers
 from mla_moe.cli import main
 from mla_moe.modeling.parallel import Layout, distribute, new_placeholder_model
-from mla_moe.trainers import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 PRETRAINING = {"max_steps": 3, "optim": "sgd", "learning_rate": 0.1, "warmup_steps": 0, "batch_size": 6}
 PRETRAINING |= {"model_init_kwargs": corpora.MODEL | {"num_hidden_layers": 4}, "per_device_train_batch_size": 4}
@@ -22,13 +23,14 @@ PRETRAINED = {
     "tensor": {"tensor_parallel": 2, "save_strategy": "steps", "save_steps": 2},
     "resumed": {"expert_parallel": 2, "sharded_parallel": 2},
 }
-GRPO = {
-    "data": {},
-    "expert and sharded": {"expert_parallel": 2, "sharded_parallel": 2},
-    "lora, data": {"lora": True},
-    "lora, expert and sharded": {"lora": True, "expert_parallel": 2, "sharded_parallel": 2},
+WITH_REFERENCE = [("GRPO", False), ("GRPO", True), ("DPO", False), ("DPO", True), ("KTO", True), ("RLOO", False)]
+LAYOUTS = {"data": {}, "expert and sharded": {"expert_parallel": 2, "sharded_parallel": 2}}
+PROMPTS = {"prompt": ["a", "bcd", "ef", "ghijk"]}
+_GOOD = [" yes" + prompt for prompt in PROMPTS["prompt"]]
+REPLIES = {
+    "DPO": {"chosen": _GOOD, "rejected": [" no"] * 4},
+    "KTO": {"completion": _GOOD, "label": [True, False, False, False]},
 }
-PROMPTS = datasets.Dataset.from_dict({"prompt": ["a", "bcd", "ef", "ghijk"]})
 PRECISIONS = {
     "bf16": {"sharded_parallel": 2, "model_init_kwargs": {"dtype": "bfloat16"}},
     "autocast": {"pipeline_parallel": 2, "micro_batches": 4, "bf16": True},
@@ -44,22 +46,15 @@ def pretrain(folder, resume=None, **layout):
     return [log["loss"] for log in run.state.log_history if "loss" in log]
 
 
-def grpo(model, folder, lora=False, **layout):
-    settings = runs.arguments(folder) | rank_training.SGD | {"max_steps": 2, "per_device_train_batch_size": 2}
-    args = GRPOConfig(**settings | layout, num_generations=2, max_completion_length=3)
-    adapter = LoraConfig(r=2) if lora else None
-    run = GRPOTrainer(
-        model, lambda completion_ids, **_: list(map(sum, completion_ids)), args, PROMPTS, peft_config=adapter
-    )
-    run.train()
-    run.save_model()
-
-
-def dpo(model, folder, lora=False, **layout):
-    settings = runs.arguments(folder) | rank_training.SGD | {"max_steps": 2, "per_device_train_batch_size": 2}
-    pairs = PROMPTS.map(lambda record: {"chosen": " yes" + record["prompt"], "rejected": " no"})
-    adapter = LoraConfig(r=2) if lora else None
-    run = DPOTrainer(model, args=DPOConfig(**settings | layout), train_dataset=pairs, peft_config=adapter)
+def with_reference(method, model, folder, lora=False, **layout):
+    settings = runs.arguments(folder) | rank_training.SGD | {"max_steps": 2, "per_device_train_batch_size": 2} | layout
+    options = {"peft_config": LoraConfig(r=2) if lora else None}
+    if method in ("GRPO", "RLOO"):
+        settings |= {"num_generations": 2, "max_completion_length": 3}
+        options["reward_funcs"] = lambda completion_ids, **_: [sum(each) / 50 for each in completion_ids]
+    data = datasets.Dataset.from_dict(PROMPTS | REPLIES.get(method, {}))
+    args = getattr(trainers, f"{method}Config")(**settings)
+    run = getattr(trainers, f"{method}Trainer")(model, args=args, train_dataset=data, **options)
     run.train()
     run.save_model()
 
@@ -89,9 +84,8 @@ def everything(root, config):
     for name, layout in PRETRAINED.items():
         resume = str(root / "tensor" / "checkpoint-2") if name == "resumed" else None
         results[name] = pretrain(root / name, resume, **layout)
-    for name, layout in GRPO.items():
-        grpo(model, root / "grpo" / name, **layout)
-        dpo(model, root / "dpo" / name, **layout)
+    for (method, lora), (name, layout) in product(WITH_REFERENCE, LAYOUTS.items()):
+        with_reference(method, model, root / f"{method}, {lora}" / name, lora, **layout)
     for name, settings in PRECISIONS.items():
         results[name] = rank_training.train(model, root / name, **rank_training.SGD | settings)[0]
     draw(config, root / "drawn", Layout(expert_parallel=2, tensor_parallel=2))

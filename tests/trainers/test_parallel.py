@@ -51,11 +51,10 @@ def test_pretraining_and_its_average_are_those_of_one_process(root, results, pre
     assert_same_files(root / name / "ema", root / "alone" / "ema")
 
 
-@pytest.mark.parametrize("adapter", ["", "lora, "])
-@pytest.mark.parametrize("method", ["grpo", "dpo"])
-def test_a_trainer_with_a_reference_takes_the_steps_that_it_takes_under_ddp(root, results, method, adapter):
-    assert_same_files(root / method / f"{adapter}expert and sharded", root / method / f"{adapter}data")
-    trained, start = scaled.stored(root / method / f"{adapter}data"), scaled.stored(root / "model")
+@pytest.mark.parametrize(("method", "lora"), job.WITH_REFERENCE)
+def test_a_trainer_with_a_reference_takes_the_steps_that_it_takes_under_ddp(root, results, method, lora):
+    assert_same_files((runs := root / f"{method}, {lora}") / "expert and sharded", runs / "data")
+    trained, start = scaled.stored(runs / "data"), scaled.stored(root / "model")
     moved = [each - start.get(name, 0) for name, each in trained.items() if name in start or "lora_B" in name]
     assert max(each.abs().max() for each in moved) > 5e-4
 

@@ -1,13 +1,16 @@
 """DPO, KTO and RLOO against TRL's own trainers, and what they add to those."""
 
+import math
+
 import datasets
+import gguf_files
 import pytest
 import tiny
 import torch
 import trl
 from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from mla_moe import trainers
 
@@ -89,13 +92,31 @@ def test_mtp_and_the_biases_move_and_the_policy_gets_none_of_mtps_gradient(metho
     assert loss == pytest.approx(plain_loss, abs=1e-6)
 
 
-@pytest.mark.parametrize("precomputed", [False, True])
-def test_an_adapter_with_a_trained_router_is_its_own_reference(common, precomputed):
+@pytest.mark.parametrize(("method", "precomputed"), [("DPO", False), ("DPO", True), ("KTO", False)])
+def test_an_adapter_with_a_trained_router_is_its_own_reference(common, method, precomputed):
     settings = common | {"max_steps": 1, "precompute_ref_log_probs": precomputed}
-    trainer = build(trainers, "DPO", adapted(modules_to_save=["gate"]), settings, processing_class=tiny.tokenizer())
+    trainer = build(trainers, method, adapted(modules_to_save=["gate"]), settings, processing_class=tiny.tokenizer())
     trainer.train()
-    assert logged(trainer) == pytest.approx([torch.tensor(2.0).log().item()], abs=1e-5)
+    assert logged(trainer) == pytest.approx([math.log(2) if method == "DPO" else 0.5], abs=1e-5)
     assert list(trainer.model.peft_config) == ["default"]
+
+
+def test_a_new_adapter_that_changes_its_base_is_its_own_reference(folder, common):
+    pissa = LoraConfig(r=2, init_lora_weights="pissa", target_modules=["o_proj"])
+    trainer = build(trainers, "DPO", str(folder), common | {"max_steps": 1}, peft_config=pissa)
+    trainer.train()
+    assert logged(trainer) == pytest.approx([math.log(2)], abs=1e-5)
+    assert list(trainer.model.peft_config) == ["default"]
+
+
+def test_trls_own_trainer_reads_a_packed_head(tmp_path, common):
+    plain, losses = gguf_files.write(file := tmp_path / "model.gguf", gguf_files.MIXED), []
+    for model in (AutoModelForCausalLM.from_pretrained(file, dtype=torch.float32), plain):
+        options = {"processing_class": gguf_files.tokenizer(), "peft_config": LoraConfig(r=2)}
+        trainer = build(trl, "SFT", model, common | {"max_steps": 1}, {"text": PROMPTS}, **options)
+        trainer.train()
+        losses += logged(trainer)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
 def test_a_pairs_prompt_is_computed_once(folder, common):

@@ -1,12 +1,16 @@
 """The private steps and logs of TRL's trainers, and the functions that they call with no hook."""
 
+import re
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
 import trl
+from accelerate.utils import is_peft_model
+from torch import nn
+from trl.trainer import utils as trl_utils
 
 from mla_moe.modeling.compat import expose, require
 from mla_moe.trainers.compat import overriding
@@ -51,14 +55,30 @@ def _module_of(trainer: Any) -> ModuleType:
 
 
 def own_reference(trainer: Any, create: Callable[[], Any] | None) -> AbstractContextManager[None]:
-    """Within the block, TRL adds no second adapter, and gets its reference model from `create`, if that is given.
+    """Within the block, TRL gets its reference model from `create`, if that is given."""
+    return overriding(_module_of(trainer), **{"create_model_from_path": lambda *_, **__: create()} if create else {})
 
-    TRL 1.20 does not ask whether it needs that adapter. It adds one, which we never use.
-    """
-    functions = {"create_model_from_path": lambda *_, **__: create()} if create else {}
-    if hasattr(module := _module_of(trainer), "is_adapter_zero_initialized"):
-        functions["is_adapter_zero_initialized"] = lambda *_, **__: True
-    return overriding(module, **functions)
+
+@contextmanager
+def no_second_adapter(trainer: Any, model: Any) -> Iterator[None]:
+    """Within the block, TRL adds no copy of the adapter under the name "ref", to `model` or to one that it adapts."""
+    module = _module_of(trainer)
+    with ExitStack() as stack:
+
+        def guarded(adapted: Any) -> Any:
+            def itself(name: str) -> Any:  # TRL goes on to copy each weight, and then does so onto itself
+                return nn.Module.get_parameter(adapted, re.sub(r"\.ref\b", ".default", name))
+
+            stack.enter_context(overriding(adapted, add_adapter=lambda *_, **__: None, get_parameter=itself))
+            return adapted
+
+        if not isinstance(model, str) and is_peft_model(model):
+            guarded(model)
+        elif adapt := getattr(module, "get_peft_model", None):  # if PEFT is installed
+            stack.enter_context(
+                overriding(module, get_peft_model=lambda *args, **named: guarded(adapt(*args, **named)))
+            )
+        yield
 
 
 def reference_adapter(trainer: Any, context: Callable[[], AbstractContextManager[Any]]) -> AbstractContextManager[None]:
@@ -76,6 +96,11 @@ def after_adding_fused_head(trainer: Any, then: Callable[[Any], None]) -> Abstra
         then(model)
 
     return overriding(module, add_fused_lm_head=add_and_go_on)
+
+
+def head_tiles_of(width: int) -> AbstractContextManager[None]:
+    """Within the block, TRL's fused head takes this many entries of the vocabulary at a time, also in its backward."""
+    return overriding(trl_utils, _CHUNKED_LOGPROB_CHUNK_SIZE=width)
 
 
 def chats_by_prompt(trainer: Any) -> AbstractContextManager[None]:
