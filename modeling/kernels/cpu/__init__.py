@@ -14,6 +14,7 @@ from mla_moe.modeling.kernels.cpu.dense import add_low_rank, linear, rms_norm, r
 from mla_moe.modeling.kernels.cpu.elementwise import add, gated, join, store
 from mla_moe.modeling.kernels.cpu.experts import adapted_experts, routed_experts, swiglu
 from mla_moe.modeling.kernels.cpu.ggml_operands import dequantize
+from mla_moe.modeling.kernels.cpu.mixed_lora import add_mixed_lora, concatenate, mixed_experts
 from mla_moe.modeling.kernels.cpu.routing import route
 from mla_moe.modeling.kernels.cpu.tape import Tape, constant
 
@@ -22,13 +23,16 @@ __all__ = [
     "adapted_experts",
     "add",
     "add_low_rank",
+    "add_mixed_lora",
     "attention",
+    "concatenate",
     "constant",
     "dequantize",
     "gated",
     "join",
     "latent_attention",
     "linear",
+    "mixed_experts",
     "rms_norm",
     "rotate",
     "route",
