@@ -33,10 +33,15 @@ def bare_weight(layer: Any) -> Weight | None:
     return None if weight is None or layer.bias is not None else weight
 
 
-def effective_weight(layer: Any) -> Weight | None:
-    """The matrix that calling `layer` multiplies by, if it is a bare projection or plain LoRA on one."""
+def effective_weight(layer: Any) -> Any:
+    """The matrix that calling `layer` multiplies by, if it is a bare projection or plain LoRA on one.
+
+    A layer with several adapters gives a list: each run of the batch's rows, with its matrix.
+    """
     if (weight := bare_weight(layer)) is not None:
         return weight
+    if hasattr(type(layer), "weights_by_rows"):
+        return layer.weights_by_rows()
     if (names := plain_adapters(layer)) is None or has_active_dropout(layer, names):
         return None
     if (weight := bare_weight(layer.base_layer)) is None or not names:

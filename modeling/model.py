@@ -21,6 +21,7 @@ from mla_moe.modeling.decoder_layer import split_routing, trunk_layer
 from mla_moe.modeling.generation.replay import replayable
 from mla_moe.modeling.kernels.routing import Routing
 from mla_moe.modeling.layers import RMSNorm
+from mla_moe.modeling.lora.rows import names_row_adapters
 from mla_moe.modeling.mtp import MtpLayer
 from mla_moe.modeling.pretrained import MlaMoePreTrainedModel
 from mla_moe.modeling.rope import RotaryEmbedding
@@ -46,6 +47,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
     # DDP would overwrite that with rank 0's.
     expert_load: Tensor | None = None
     may_be_under_ddp = True
+    mixes_adapters = False
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
@@ -104,6 +106,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
     @counts_expert_load
     @recomputable
     @replayable
+    @names_row_adapters
     def run_layers(self, indices: range, batch: Batch, hidden: Tensor, *inputs: Tensor) -> tuple[Tensor, list[Routing]]:
         """The one loop over layers: of the trunk, of a pipeline's stage, or of an MTP module with its `inputs`."""
         routings = []

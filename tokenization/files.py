@@ -48,10 +48,10 @@ def load_tokenizer(source: str | Path, **hub_options: Any) -> PreTrainedTokenize
     return tokenizer
 
 
-def has_tokenizer(source: str | Path) -> bool:
+def has_tokenizer(source: str | Path, **hub_options: Any) -> bool:
     if header := find_gguf(source):
         return "tokenizer.ggml.tokens" in header.metadata
-    folder = _local_folder(source)
+    folder = _local_folder(source, **hub_options)
     return any(any(folder.glob(name)) for name in (*TOKENIZER_FILES, TIKTOKEN_FILE))
 
 

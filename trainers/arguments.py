@@ -3,37 +3,31 @@
 import copy
 import inspect
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 import trl
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, TrainingArguments
-from transformers.utils import ADAPTER_CONFIG_NAME
+from transformers import TrainingArguments
 
-from mla_moe.configuration.settings import read_settings
-from mla_moe.tokenization import load_tokenizer
-from mla_moe.tokenization.files import TOKENIZER_CONFIG
+from mla_moe.loading import ModelSource
 
 
 def resolve_arguments(
     trainer: type, config_class: type, positional: tuple[Any, ...], named: dict[str, Any]
 ) -> dict[str, Any]:
-    """Bind a call of `trainer` by name. Supply a missing config or tokenizer, and load an adapter's folder."""
+    """Bind a call of `trainer` by name. Supply a missing config or tokenizer, and load an adapter."""
     arguments = dict(inspect.signature(trainer).bind(*positional, **named).arguments)
     args = arguments["args"] = _as_config(arguments.get("args") or config_class(), config_class)
-    given, options = arguments["model"], args.model_init_kwargs or {}
-    if is_adapter_folder(given):
+    given = arguments["model"]
+    source = model_source(given, args) if isinstance(given, str) else None
+    if source and source.is_adapter:
         if arguments.get("peft_config") is not None:
             raise ValueError(f"{given} is an adapter, and training goes on with it. Leave out the LoRA settings.")
-        arguments["model"] = (_classifier_with_adapter if trainer is trl.RewardTrainer else _with_adapter)(
-            given, options
-        )
-        given = given if Path(given, TOKENIZER_CONFIG).is_file() else arguments["model"]
+        arguments["model"] = source.classifier() if trainer is trl.RewardTrainer else source.model(trainable=True)
     if arguments.get("processing_class") is None:
-        if not (source := given if isinstance(given, str) else given.config.name_or_path):
+        if not (source or given.config.name_or_path):
             raise ValueError("The model was not loaded from a folder or the Hub, so pass a processing_class.")
-        hub_options = {name: options[name] for name in ("revision", "token") if name in options}
-        tokenizer = arguments["processing_class"] = load_tokenizer(source, **hub_options)
+        tokenizer = (source or model_source(given.config.name_or_path, args)).tokenizer()
+        arguments["processing_class"] = tokenizer
         if hasattr(args, "num_generations"):  # as TRL sets them for rollouts
             tokenizer.padding_side = tokenizer.truncation_side = "left"
     return arguments
@@ -50,42 +44,17 @@ def _as_config(args: Any, config_class: Any) -> Any:
     return config_class(**settings)
 
 
+def model_source(name: str, args: Any) -> ModelSource:
+    """The model or adapter of this name, to be loaded as a trainer's `args` say."""
+    return ModelSource(name, **{"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {}))
+
+
 def context_length(model: Any, args: Any) -> int:
     """The maximum sequence length of `model`, which is a loaded model, or the name of a model or an adapter."""
-    if not isinstance(model, str):
-        return model.config.max_position_embeddings
-    if is_adapter_folder(model):
-        model = read_settings(Path(model, ADAPTER_CONFIG_NAME))["base_model_name_or_path"]
-    options = {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
-    options.pop("dtype", None)  # which may be "auto"
-    return (options.get("config") or AutoConfig.from_pretrained(model, **options)).max_position_embeddings
+    return (model_source(model, args) if isinstance(model, str) else model).config.max_position_embeddings
 
 
 def with_settings(args: Any, **settings: Any) -> Any:
     """A copy of `args` with these settings. `dataclasses.replace` would set up the devices again."""
     vars(changed := copy.copy(args)).update(settings)
     return changed
-
-
-def is_adapter_folder(model: object) -> bool:
-    return isinstance(model, str) and Path(model, ADAPTER_CONFIG_NAME).is_file()
-
-
-def _with_adapter(folder: str, options: dict[str, Any]) -> Any:
-    from peft import PeftConfig, PeftModelForCausalLM
-
-    base = AutoModelForCausalLM.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path, **options)
-    return PeftModelForCausalLM.from_pretrained(base, folder, is_trainable=True)
-
-
-def _classifier_with_adapter(folder: str, options: dict[str, Any]) -> Any:
-    """A language model's adapter goes on as a classifier's: with a new score, and without its head and MTP modules."""
-    import peft
-
-    config = peft.PeftConfig.from_pretrained(folder)
-    config.task_type, config.inference_mode = "SEQ_CLS", False
-    options = options | {"num_labels": 1}
-    base = AutoModelForSequenceClassification.from_pretrained(config.base_model_name_or_path, **options)
-    model = peft.get_peft_model(base, config)
-    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(model) | peft.load_peft_weights(folder))
-    return model

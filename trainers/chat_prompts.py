@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mla_moe.loading import ModelSource
 from mla_moe.tokenization import ChatEncoder
 from mla_moe.tokenization.chat import Chat
 from mla_moe.trainers.chats import is_turns, record_fault, remedy, template_inputs
@@ -32,6 +33,22 @@ class RewardModel:
         batch = self.encoder.tokenizer.pad(ids, padding_side="right", return_tensors="pt")
         with torch.inference_mode():
             return self.model(**batch.to(next(self.model.parameters()).device)).logits[:, 0].tolist()
+
+
+def load_reward_adapters(arguments: dict[str, Any]) -> None:
+    """In a trainer's arguments, replace the name of each reward model that is an adapter. TRL loads the others."""
+    given, tokenizers = arguments.get("reward_funcs"), arguments.get("reward_processing_classes")
+    rewards = [*given] if isinstance(given, list) else [given]
+    tokenizers = [*tokenizers] if isinstance(tokenizers, list) else [tokenizers] * len(rewards)
+    options = {name: each for name, each in (arguments["args"].model_init_kwargs or {}).items() if name != "revision"}
+    for index, name in enumerate(rewards):
+        if isinstance(name, str) and (source := ModelSource(name, **options)).is_adapter:
+            if source.adapter_settings.get("task_type") != "SEQ_CLS":
+                raise ValueError(f"{name} is not a reward model's adapter. Train one from it with mla-moe reward.")
+            rewards[index] = source.classifier().requires_grad_(False).eval()
+            rewards[index].config.name_or_path = name  # which names it in the log
+            tokenizers[index] = tokenizers[index] or source.tokenizer()
+            arguments |= {"reward_funcs": rewards, "reward_processing_classes": tokenizers}
 
 
 def reward_functions(trainer: Any) -> list[Any]:

@@ -30,8 +30,6 @@ def check_mergeable(name: str, settings: dict[str, Any]) -> None:
     """`settings` is the content of the adapter's config."""
     if settings.get("peft_type") != "LORA":
         raise ValueError(f"{name} is an adapter of the type {settings.get('peft_type')}, not LoRA. {_USE_PEFT}")
-    if not settings.get("base_model_name_or_path"):
-        raise ValueError(f"The adapter {name} names no base_model_name_or_path.")
     refused = [field for field in _VARIANTS if settings.get(field)]
     if settings.get("init_lora_weights", True) not in INITS_THAT_READ_NO_WEIGHT:  # the others change the base too
         refused.append("init_lora_weights")

@@ -3,16 +3,15 @@
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, PreTrainedConfig
-from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, find_adapter_config_file
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.configuration.gguf_header import find_gguf, is_gguf_path
 from mla_moe.configuration.quantization import settings_of
-from mla_moe.configuration.settings import read_settings
 from mla_moe.hub_upload.convert.adapter import Adapter, check_mergeable
 from mla_moe.hub_upload.convert.gguf_source import GgufCheckpoint
 from mla_moe.hub_upload.convert.merging import MergingReader
+from mla_moe.loading import ModelSource
 from mla_moe.modeling.checkpoint.reader import CheckpointReader
 from mla_moe.modeling.checkpoint.shards import existing, shards_in
 from mla_moe.modeling.quantization import FORMATS, format_of
@@ -22,20 +21,13 @@ from mla_moe.tokenization.files import has_tokenizer
 _COPIED = ("LICENSE*", "generation_config.json")
 
 
-class Source:
+class Source(ModelSource):
     """`name` is a folder, a hub id or a GGUF file. Constructing this reads only configs."""
 
     def __init__(self, name: str) -> None:
-        self.name = self.base = name
-        adapter_file = None if is_gguf_path(name) else find_adapter_config_file(name)
-        self.is_adapter = adapter_file is not None
-        if adapter_file is not None:
-            self._adapter_settings = read_settings(Path(adapter_file))
-            check_mergeable(name, self._adapter_settings)
-            self.base = self._adapter_settings["base_model_name_or_path"]
-            if Path(self.base).is_absolute() and not Path(self.base).exists():
-                raise FileNotFoundError(f"The base model of {name}, {self.base}, is not there.")
-        self.config: PreTrainedConfig = AutoConfig.from_pretrained(self.base, trust_remote_code=False)
+        super().__init__(name)
+        if self.is_adapter:
+            check_mergeable(name, self.adapter_settings)
         self.is_family = isinstance(self.config, MlaMoeConfig)
 
     def open(self, target: WeightFormat | None = None) -> CheckpointReader:
@@ -54,7 +46,7 @@ class Source:
         if not self.is_adapter:
             return reader
         file = existing(_local(self.name, ADAPTER_SAFE_WEIGHTS_NAME), ADAPTER_SAFE_WEIGHTS_NAME)
-        return MergingReader(reader, Adapter(self.name, CheckpointReader(file), self._adapter_settings), self.config)
+        return MergingReader(reader, Adapter(self.name, CheckpointReader(file), self.adapter_settings), self.config)
 
     def _open_base(self, target: WeightFormat | None) -> CheckpointReader:
         if header := find_gguf(self.base):

@@ -18,6 +18,7 @@ from mla_moe.modeling import kernels
 from mla_moe.modeling.cache.interface import Cached, CacheView
 from mla_moe.modeling.kernels.backends import gpu_kernels
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
+from mla_moe.modeling.kernels.mixed_lora import concatenate
 from mla_moe.modeling.kernels.transfers import staged, to_device
 
 SLOTS_PER_ALLOCATION = 32  # a row takes at least this many slots at a time, so that its keys lie together
@@ -91,9 +92,15 @@ class SlotList:
 
     slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     length: int = 0
+    adapter: int = 0  # in a model that mixes several, the number of the one that computes this sequence
 
     def fork(self) -> "SlotList":
-        return SlotList(self.slots[: self.length].copy(), self.length)
+        return SlotList(self.slots[: self.length].copy(), self.length, self.adapter)
+
+    def grow(self, tokens: int, pool: SlotPool) -> None:
+        self.length += tokens
+        if (missing := self.length - len(self.slots)) > 0:
+            self.slots = np.concatenate([self.slots, pool.take(max(SLOTS_PER_ALLOCATION, missing))])
 
 
 class PagedCache:
@@ -119,11 +126,7 @@ class PagedCache:
         self._past[:] = lengths = [row.length for row in self.rows]
         self.longest = max(lengths) + tokens
         for row in self.rows:
-            row.length += tokens
-            if row.length > len(row.slots):
-                row.slots = np.concatenate(
-                    [row.slots, self.pool.take(max(SLOTS_PER_ALLOCATION, row.length - len(row.slots)))]
-                )
+            row.grow(tokens, self.pool)
         if hidden.is_cuda and gpu_kernels(hidden, "paged decoding") is None:
             return _GatheredView(self, tokens, hidden.device)
         if self.longest > self._table.shape[1] or self._capacity != self.pool.capacity:
@@ -147,12 +150,31 @@ class PagedCache:
         self._listed = [0] * len(self.rows)
 
 
-class PagedView(CacheView):
+class _RowsView(CacheView):
     is_kept = True
 
     def __init__(self, metadata: AttentionMetadata, cache: PagedCache) -> None:
         super().__init__(metadata)
-        self.cache, self.absorb, self.longest = cache, cache.pool.absorb, cache.longest
+        self.rows, self.absorb = cache.rows, cache.pool.absorb
+
+    def attend_absorbed(self, query: Tensor, cached: Cached, up_projection: Any, scale: float) -> Tensor:
+        """With several adapters, `up_projection` lists each run of rows with its own."""
+        if not isinstance(up_projection, list):
+            return super().attend_absorbed(query, cached, up_projection, scale)
+        metadata, outs = self.metadata.on(query.device), []
+        for rows, weight in up_projection:
+            tables = (metadata.past, metadata.real, metadata.slots)
+            past, real, slots = (each[rows] if isinstance(each, Tensor) else each for each in tables)
+            own = cached if slots is not None else {name: each[rows] for name, each in cached.items()}
+            view = CacheView(AttentionMetadata(metadata.queries, past, real, slots=slots))
+            outs.append(view.attend_absorbed(query[rows], own, weight, scale))
+        return concatenate(*outs)
+
+
+class PagedView(_RowsView):
+    def __init__(self, metadata: AttentionMetadata, cache: PagedCache) -> None:
+        super().__init__(metadata, cache)
+        self.cache, self.longest = cache, cache.longest
 
     def store(self, layer_idx: int, **new: Tensor) -> Cached:
         pool = self.cache.pool.tensors(layer_idx, new)
@@ -164,18 +186,17 @@ class PagedView(CacheView):
         return self.longest
 
 
-class _GatheredView(CacheView):
+class _GatheredView(_RowsView):
     """For a GPU without the paged kernels: each layer's tokens are gathered into a batch that is padded on the left."""
-
-    is_kept = True
 
     def __init__(self, cache: PagedCache, tokens: int, device: torch.device) -> None:
         table = np.full((len(cache.rows), cache.longest), -1)
         for own, row in zip(table, cache.rows, strict=True):
             own[-row.length :] = row.slots[: row.length]
         slots = to_device(table, device)
-        super().__init__(AttentionMetadata(tokens, cache.longest - tokens, slots >= 0 if table.min() < 0 else None))
-        self.pool, self.absorb = cache.pool, cache.pool.absorb
+        real = slots >= 0 if table.min() < 0 else None
+        super().__init__(AttentionMetadata(tokens, cache.longest - tokens, real), cache)
+        self.pool = cache.pool
         self._slots = {device: slots.where(slots >= 0, slots[:, -1:])}  # padding repeats a token of the row's own
         self._lengths = to_device([[row.length] for row in cache.rows], device)
 

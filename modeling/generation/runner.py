@@ -27,6 +27,7 @@ class SequenceState:
 
     row: SlotList = field(default_factory=SlotList)
     last_token: int = -1  # chosen, and not yet in the cache
+    forced: list[int] = field(default_factory=list)  # known tokens after that one, as a grammar gives them
     draft_state: DraftState = field(default_factory=DraftState)
     experts: list[Tensor] = field(default_factory=list)  # if kept: pieces of [cached tokens, MoE layers, top_k]
 
@@ -92,6 +93,28 @@ class ModelRunner:
                 observe(index, kept[0])
             last[index] = kept[0][-1].clone()
         return [last[index] for index in sorted(last)]
+
+    def decode_forced(self, sequences: Sequence[SequenceState]) -> Step:
+        """A step without drafts, which also takes in each sequence's `forced` tokens.
+
+        Each token is a row of its own on its sequence's slots, so nothing is padded. Every layer stores all rows'
+        tokens before any of them attends.
+        """
+        rows, ids, ends = list[SlotList](), list[int](), list[int]()
+        for sequence in sequences:
+            row, start = sequence.row, sequence.row.length
+            row.grow(1 + len(sequence.forced), self.pool)
+            rows += [SlotList(row.slots, length, row.adapter) for length in range(start, row.length)]
+            ids += [sequence.last_token, *sequence.forced]
+            ends.append(len(ids) - 1)
+        _, kept = self._forward(PagedCache(self.pool, rows), to_device(ids, self.device)[:, None], slice(0))
+        for sequence, end in zip(sequences, ends, strict=True):
+            if sequence.forced and self.drafter is not None:
+                self._keep(sequence, *(each[end - len(sequence.forced) : end, 0].clone() for each in kept))
+                sequence.draft_state.tokens += sequence.forced
+            sequence.forced = []
+        kept = [each[to_device(ends, each.device)] for each in kept]
+        return Step(project(self.model.lm_head, kept[0]), np.empty((len(sequences), 0), np.int64), kept)
 
     def decode(self, sequences: Sequence[SequenceState], depth: int) -> Step:
         rows, ids = [sequence.row for sequence in sequences], np.empty((len(sequences), 1 + depth), np.int64)

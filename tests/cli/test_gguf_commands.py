@@ -14,7 +14,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mla_moe.cli import main
-from mla_moe.serving.loading import ModelSource
+from mla_moe.loading import ModelSource
+from mla_moe.serving.fingerprint import fingerprint
 
 
 @pytest.fixture
@@ -78,8 +79,8 @@ def test_the_other_layout_converts_alone_and_under_an_adapter(file, tmp_path):
 
 @servers.USES_COMPLETIONS
 def test_it_is_served(file):
-    source = ModelSource(file)
-    model, tokenizer = source.model("float32"), source.tokenizer()
+    source = ModelSource(file, dtype="float32")
+    model, tokenizer = source.model(), source.tokenizer()
     ids = tokenizer("The fox", return_tensors="pt").input_ids
     wanted = model.generate(ids, max_new_tokens=4, do_sample=False)[0, ids.shape[1] :]
     with servers.running(model, tokenizer) as server:
@@ -92,7 +93,7 @@ def test_it_is_served(file):
 def test_a_server_knows_it_by_its_content(file, tmp_path):
     gguf_files.write(tmp_path / "same.gguf", gguf_files.MIXED)
     gguf_files.write(tmp_path / "other.gguf")
-    first, same, other = (ModelSource(name).fingerprint() for name in (file, "same.gguf", "other.gguf"))
+    first, same, other = (fingerprint(ModelSource(name)) for name in (file, "same.gguf", "other.gguf"))
     assert first == same != other
 
 

@@ -8,11 +8,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from mla_moe.cli import main
-from mla_moe.serving.loading import ModelSource
+from mla_moe.loading import ModelSource
+from mla_moe.serving.fingerprint import fingerprint as fingerprint_of
 
 
 def fingerprint(folder):
-    return ModelSource(str(folder)).fingerprint()
+    return fingerprint_of(ModelSource(str(folder)))
 
 
 def test_a_copy_is_the_same_however_it_is_sharded(folder, tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import chain
 from typing import Literal
 
 import families
@@ -10,7 +12,10 @@ import pytest
 import servers
 import tiny
 from pydantic import BaseModel, ConfigDict, Field
+from schedulers import assert_all_released, fresh, replies, request
 from servers import HELLO, client
+
+from mla_moe.serving.grammar import GrammarBuilder, GrammarCompiler, eos_tokens
 
 pytestmark = servers.USES_COMPLETIONS
 MODEL = tiny.model(vocab_size=families.VOCABULARY)
@@ -109,3 +114,37 @@ def test_a_call_can_be_required_named_or_strict(family):
     assert any(strict)
     for call in (each for own in required + named + strict for each in own):
         {"place": Place, "trip": Trip}[call.name].model_validate_json(call.arguments)
+
+
+@pytest.mark.parametrize(("use_mtp", "budget"), [(False, 2000), (True, 2000), (False, 290)])
+def test_forced_tokens_take_no_step_and_change_no_reply(use_mtp, budget):
+    """A request that wants log-probabilities takes a step for every token."""
+    tokenizer = families.tokenizer("R1")
+    compiler, key = GrammarCompiler(tokenizer, MODEL), "a key that is too long for the forced tokens of one step"
+    digit = {"type": "integer", "minimum": 0, "maximum": 9}
+    schema = {"properties": dict.fromkeys(["first", key, "last"], digit), "additionalProperties": False}
+    builder = GrammarBuilder(compiler)
+    grammar = builder.grammar(builder.json(schema | {"type": "object", "required": [*schema["properties"]]}), None)
+
+    def run(logprobs):
+        sampled = (request(at, n=1 + at % 2, tokens=99, temperature=1, seed=at, logprobs=logprobs) for at in range(3))
+        requests = [
+            replace(each, grammar=grammar, ends=eos_tokens(tokenizer, MODEL.generation_config)) for each in sampled
+        ]
+        requests[2].max_tokens = 5
+        scheduler = fresh(MODEL, budget, use_mtp=use_mtp, grammars=compiler)
+        steps = [scheduler.step([*requests, request(3, tokens=8)])]
+        while not scheduler.is_idle:
+            steps.append(scheduler.step([]))
+        assert_all_released(scheduler)
+        answers = replies(chain(*steps))
+        return (
+            {at: tokenizer.decode([token for token, _ in own], True) for at, own in answers.items()},
+            answers[3, 0],
+            len(steps),
+        )
+
+    (tokens, free, steps), (expected, expected_free, slow_steps) = run(None), run(0)
+    assert (tokens, free) == (expected, expected_free) and len(tokens[2, 0]) == 5
+    assert key in json.loads(tokens[0, 0])
+    assert 4 * steps < slow_steps

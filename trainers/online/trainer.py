@@ -11,7 +11,7 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 
 from mla_moe.modeling.batch.sequences import IGNORED
-from mla_moe.trainers.chat_prompts import PromptTokenizer, reward_functions
+from mla_moe.trainers.chat_prompts import PromptTokenizer, load_reward_adapters, reward_functions
 from mla_moe.trainers.chats import choose_template
 from mla_moe.trainers.compat import overriding
 from mla_moe.trainers.compat.trl_internals import chats_by_prompt, rollouts_in_order
@@ -38,11 +38,9 @@ class OnlineTrainer(ReferenceTrainer):
         has_adapter = arguments.get("peft_config") is not None or (not isinstance(model, str) and is_peft_model(model))
         if has_adapter and args.sync_ref_model:
             raise NotImplementedError("sync_ref_model needs a separate reference model, which an adapter lacks.")
-        # With a KL term, TRL would add a second adapter as the reference of PiSSA and its like.
-        beta = args.beta
-        with chats_by_prompt(self), overriding(args, beta=0.0 if has_adapter else beta):
-            super().__init__(**arguments, needs_reference=bool(beta))
-        self.beta = beta
+        load_reward_adapters(arguments)
+        with chats_by_prompt(self):
+            super().__init__(**arguments, needs_reference=bool(args.beta))
         self.reward_funcs: list[Any] = list(map(with_error_context, reward_functions(self), self.reward_func_names))
         self._prompt_tokenizer = PromptTokenizer(self)
         self._experts: dict[bool, RoutingReplay] = defaultdict(RoutingReplay)  # for training, and for evaluation

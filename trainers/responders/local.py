@@ -6,16 +6,10 @@ from itertools import takewhile
 from typing import Self
 
 import torch
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    BatchEncoding,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import BatchEncoding, PreTrainedModel, PreTrainedTokenizerBase
 
-from mla_moe.tokenization import ChatEncoder, Conversation, load_tokenizer
+from mla_moe.loading import ModelSource
+from mla_moe.tokenization import ChatEncoder, Conversation
 from mla_moe.tokenization.chat import padded_on_the_left
 from mla_moe.tokenization.dialects import LostInTemplate
 from mla_moe.tokenization.documents import leading_ids
@@ -47,10 +41,8 @@ class LocalModel:
 
     @classmethod
     def from_pretrained(cls, source: str, sampling: Sampling | None = None, device: torch.device | str = "cpu") -> Self:
-        fields, _ = PreTrainedConfig.get_config_dict(source)
-        auto_class = AutoModelForSeq2SeqLM if fields.get("is_encoder_decoder") else AutoModelForCausalLM
-        model = auto_class.from_pretrained(source, trust_remote_code=False).to(device)
-        return cls(model, load_tokenizer(source), sampling)
+        stored = ModelSource(source)
+        return cls(stored.model().to(device), stored.tokenizer(), sampling)
 
     def __call__(self, conversations: Sequence[Conversation]) -> Iterator[tuple[int, Reply]]:
         size = self.sampling.batch_size

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, TextStreamer
+from transformers import DynamicCache, TextStreamer
 
-from mla_moe.tokenization import ChatEncoder, Conversation, load_tokenizer
+from mla_moe.loading import ModelSource
+from mla_moe.tokenization import ChatEncoder, Conversation
 
 
 def _user_messages() -> Iterator[str]:
@@ -21,11 +22,12 @@ def _user_messages() -> Iterator[str]:
 
 
 def run(model: str, system: str | None, max_new_tokens: int, dtype: str) -> None:
-    tokenizer = load_tokenizer(model)
+    source = ModelSource(model, dtype=dtype, device_map="auto" if torch.cuda.is_available() else None)
+    tokenizer = source.tokenizer()
     if not tokenizer.chat_template:
         raise ValueError(f"{model} has no chat template, so it is not a chat model.")
-    device_map = "auto" if torch.cuda.is_available() else None
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device_map, trust_remote_code=False)
+    network = source.model()
+    keeps_cache = not (source.is_adapter and network.active_peft_config.is_prompt_learning)  # PEFT makes its own
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
     conversation: Conversation = [] if system is None else [{"role": "system", "content": system}]
@@ -40,7 +42,8 @@ def run(model: str, system: str | None, max_new_tokens: int, dtype: str) -> None
         pairs = zip(cached_ids, prompt_ids[:-1], strict=False)
         common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         cache.crop(common - len(cached_ids))
-        ids = network.generate(**prompt, cache=cache, streamer=streamer, max_new_tokens=max_new_tokens)[0].tolist()
+        inputs = {**prompt, "cache": cache} if keeps_cache else prompt
+        ids = network.generate(**inputs, streamer=streamer, max_new_tokens=max_new_tokens)[0].tolist()
         cached_ids = ids[: cache.get_seq_length()]
         reply = tokenizer.decode(ids[len(prompt_ids) :], skip_special_tokens=True)
         conversation.append({"role": "assistant", "content": reply})

@@ -14,9 +14,9 @@ from mla_moe.cli.sources import RewardOptions, open_responder
 from mla_moe.cli.training import TrainingJob
 from mla_moe.configuration.options import setting
 from mla_moe.configuration.replacement import replacing
-from mla_moe.tokenization import Conversation, load_tokenizer
+from mla_moe.tokenization import Conversation
 from mla_moe.trainers import SFTConfig, SFTTrainer
-from mla_moe.trainers.arguments import context_length
+from mla_moe.trainers.arguments import context_length, model_source
 from mla_moe.trainers.distillation import Distiller, ReplyLog, SampleEncoder
 from mla_moe.trainers.distillation.samples import Sample
 from mla_moe.trainers.responders import Endpoint, Reply, Responder, Sampling
@@ -78,7 +78,7 @@ def run(**flags: Any) -> None:
     job.protect(teaching.teacher, "the teacher")
     records = job.records("grpo", args)
     checks = [rewards.function(name, records.column_names) for name in rewards.names(records.column_names)]
-    encoder = SampleEncoder(load_tokenizer(job.model))
+    encoder = SampleEncoder(model_source(job.model, args).tokenizer())
     max_length = args.max_length or context_length(job.model, args)
     peft_config = options.peft_config()
 

@@ -14,13 +14,12 @@ from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import AutoModelForCausalLM
 from transformers.trainer import TRAINER_STATE_NAME
 
 from mla_moe.configuration.record import RECORD_FILE
 from mla_moe.configuration.settings import read_settings
 from mla_moe.evaluation import Haystack, TextScore, needle_test, score_text
-from mla_moe.tokenization import load_tokenizer
+from mla_moe.loading import ModelSource, without_peft_wrapper
 from mla_moe.trainers.data.sources import Source, read_source
 
 _PASSAGE_CHARACTERS = 2**18
@@ -74,7 +73,8 @@ class _Evaluation:
         """Whatever can be wrong with the input is found before the model is loaded."""
         read = functools.partial(read_source, passage_characters=_PASSAGE_CHARACTERS, columns=self.columns)
         sources = list(map(read, self.text or ()))
-        tokenizer = load_tokenizer(self.model)
+        stored = ModelSource(self.model, dtype=self.dtype, device_map="auto" if torch.cuda.is_available() else None)
+        tokenizer = stored.tokenizer()
         if self.chat and not tokenizer.chat_template:
             raise ValueError(f"{self.model} has no chat template, so it is not a chat model.")
         if self.needle is not None:
@@ -86,10 +86,7 @@ class _Evaluation:
         if self.tasks:
             harness = _from_extra("tasks", "eval", "--tasks")
             tasks = harness.Tasks(self.tasks, self.task_data, harness.TaskManager(include_path=self.task_configs))
-        device_map = "auto" if torch.cuda.is_available() else None
-        model = AutoModelForCausalLM.from_pretrained(
-            self.model, dtype=self.dtype, device_map=device_map, trust_remote_code=False
-        )
+        model = without_peft_wrapper(stored.model())
 
         report: dict[str, Any] = {}
         texts = {

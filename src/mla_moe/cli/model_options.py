@@ -7,7 +7,7 @@ from typing import Any
 import trl
 
 from mla_moe.configuration.options import setting
-from mla_moe.trainers.arguments import is_adapter_folder
+from mla_moe.loading import ModelSource
 
 _LORA_PREFIXES = ("lora_", "use_rslora", "use_dora")
 
@@ -22,7 +22,7 @@ class ModelOptions(trl.ModelConfig):
         if self.model_name_or_path not in (None, model):
             raise ValueError(f"The model is {model}, but model_name_or_path is {self.model_name_or_path}.")
         quantization = trl.get_quantization_config(replace(self, dtype="bfloat16") if self.dtype == "auto" else self)
-        if quantization and not (self.use_peft or is_adapter_folder(model)):
+        if quantization and not (self.use_peft or ModelSource(model).is_adapter):
             raise ValueError("A model in 4 or 8 bits trains only through an adapter, so pass --use_peft.")
         given = {"revision": self.model_revision, "attn_implementation": self.attn_implementation}
         given |= {"quantization_config": quantization}

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from mla_moe.cli.serve import add_flags
 
 DEMO_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MODEL = "folder or hub id, of a model or an adapter; or a GGUF file"
 _PROBLEMS = "records with a prompt, and an answer or tests for the rule rewards"
 _DATA = "a file (JSON Lines, JSON, CSV, TSV, Excel, Parquet, text; perhaps gzipped), a folder or a hub id"
 _TEXTS = "files, folders or hub ids, of plain text or of records with a text column"
@@ -64,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "Rewrite a Llama-style dense model with MLA, MoE and MTP; change a model's format; or merge an adapter."
     convert = command("convert", summary, f"{DEMO_SOURCE} my-model")
-    convert.add_argument("source", type=_model, help="folder or hub id, of a model or an adapter; or a GGUF file")
+    convert.add_argument("source", type=_model, help=_MODEL)
     convert.add_argument("output", type=Path, help="folder to write, or a file that ends in .gguf")
     convert.add_argument("--experts", type=_positive, default=8, help="routed experts per layer (%(default)s)")
     convert.add_argument("--top-k", type=_positive, default=2, help="routed experts per token (%(default)s)")
@@ -88,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
             f"{summary} Every field of {config} is a flag too (--learning_rate 1e-5). So is every field of TRL's "
             f"ModelConfig (--dtype, --use_peft, --lora_r, --load_in_4bit). {more}"
         )
-        trainer.add_argument("model", type=_model, help="folder, hub id or GGUF file")
+        trainer.add_argument("model", type=_model, help=_MODEL)
         trainer.add_argument("--data", required=True, help=f"{data}: {_DATA}")
         return trainer
 
@@ -139,7 +140,7 @@ def _parser() -> argparse.ArgumentParser:
         trainer.set_defaults(settings=[])
 
     scores = command("eval", "Score a model on text, tasks or a needle test.", "my-model --text test.txt --json")
-    scores.add_argument("model", type=_model, help="folder, hub id or GGUF file")
+    scores.add_argument("model", type=_model, help=_MODEL)
     scores.add_argument("--text", nargs="+", action="extend", help=f"for bits per byte: {_TEXTS}")
     scores.add_argument("--max-length", type=_positive, help="tokens in a window (default: the context, up to 4096)")
     scores.add_argument("--tasks", nargs="+", action="extend", help="lm-eval's names, such as mmlu gsm8k humaneval")
@@ -184,7 +185,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.set_defaults(settings=[])
 
     chat = command("chat", "Talk to a model. Ctrl-D ends the chat.", "demo-model")
-    chat.add_argument("model", type=_model, help="folder, hub id or GGUF file")
+    chat.add_argument("model", type=_model, help=_MODEL)
     chat.add_argument("--system", help="system prompt")
     chat.add_argument("--max-new-tokens", type=_positive, default=1024, help="longest reply (%(default)s)")
     chat.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto", help="(%(default)s)")

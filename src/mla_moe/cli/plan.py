@@ -7,6 +7,7 @@ from pathlib import Path
 from mla_moe.cli.settings import parse_settings
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.configuration.presets import PRESETS
+from mla_moe.loading import ModelSource
 from mla_moe.modeling.parallel.estimate import Workload
 from mla_moe.modeling.parallel.layout import DEGREES, Layout
 from mla_moe.modeling.parallel.planning import MAX_RANKS, Plan, Planner
@@ -20,7 +21,7 @@ def run(model: str, devices: int | None, memory: float, json: bool, settings: li
     if not 0 < memory < float("inf"):
         raise ValueError(f"--memory must be a positive number of GiB, not {memory}.")
     is_preset = model in PRESETS and not Path(model).exists()
-    config = PRESETS[model].model_config() if is_preset else MlaMoeConfig.from_pretrained(model)
+    config = PRESETS[model].model_config() if is_preset else MlaMoeConfig.from_pretrained(ModelSource(model).base)
     layout.check(config, ranks := devices or max(1, layout.forward_group_size * layout.pipeline_parallel))
     planner = Planner(config, work)
     asked = planner.plan(layout, ranks) if devices or ranks > 1 else None

@@ -7,6 +7,7 @@ from typing import Any
 
 from mla_moe.cli.model_options import ModelOptions
 from mla_moe.cli.training import TrainingJob
+from mla_moe.loading import ModelSource
 from mla_moe.tokenization import load_tokenizer
 from mla_moe.trainers.data.locations import is_on_hub
 from mla_moe.trainers.data.sources import PASSAGE_CHARACTERS
@@ -31,6 +32,10 @@ def run(
     args, options = job.begin(PretrainConfig)
     if options != ModelOptions(dtype=options.dtype):
         raise ValueError("Pre-training trains every weight, and takes no LoRA flags.")
+    if args.extend and ModelSource(args.extend).is_adapter:
+        raise ValueError(
+            f"{args.extend} is an adapter, and --extend trains every weight. Merge it with mla-moe convert."
+        )
     job.protect(args.extend, "the model to extend")
     job.protect(tokenizer, "the tokenizer")
     for source in data[1:]:

@@ -24,8 +24,17 @@ def add_flags(parser: argparse.ArgumentParser, model: Callable[[str], str], posi
         shown = f"{meaning} ({default})".strip() if default else meaning
         parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=shown, **options)
 
+    def named(text: str) -> tuple[str, str]:
+        name, _, folder = text.partition("=")
+        if not (name and folder):
+            raise argparse.ArgumentTypeError(f"{text!r} is not NAME=FOLDER")
+        return name, model(folder)
+
     parser.add_argument("model", type=model, help="GGUF file, or folder or hub id of a model or an adapter")
     flag("name", "the model's name in requests (as typed)")
+    flag(
+        "adapter", "one to serve beside the model; may be repeated", type=named, action="append", metavar="NAME=FOLDER"
+    )
     flag("dtype", "", choices=["auto", "bfloat16", "float32"])
     flag("host", "any but loopback needs a key in MLA_MOE_API_KEY")
     flag("port", "0 takes a free one", type=int)

@@ -34,7 +34,7 @@ class Routes:
     """The handlers of the API.
 
     Args:
-        name: The model's name in the API.
+        names: Those of the model and of its adapters, in the API.
         fingerprint: The hash of the model, which a decode worker's requests must match.
         client: Submits requests to the engine.
         processor: Validates and tokenizes bodies.
@@ -42,9 +42,9 @@ class Routes:
     """
 
     def __init__(
-        self, name: str, fingerprint: str, client: EngineClient, processor: InputProcessor, vocab: Vocabulary
+        self, names: list[str], fingerprint: str, client: EngineClient, processor: InputProcessor, vocab: Vocabulary
     ) -> None:
-        self.name, self.fingerprint, self.created = name, fingerprint, int(time.time())
+        self.names, self.fingerprint, self.created = names, fingerprint, int(time.time())
         self.client, self.processor, self.vocab = client, processor, vocab
         self._encoder = ThreadPoolExecutor(1)  # so that a long prompt does not hold up the streams
 
@@ -85,7 +85,7 @@ class Routes:
         return Response(transfer.tensors, media_type="application/octet-stream")
 
     async def models(self) -> Json:
-        return {"object": "list", "data": [await self.model(self.name)]}
+        return {"object": "list", "data": [await self.model(name) for name in self.names]}
 
     async def model(self, name: str) -> Json:
         self._check_name(name)
@@ -105,13 +105,14 @@ class Routes:
             body = kind.model_validate_json(request.state.body)
         except ValidationError as error:
             raise ApiError.from_validation(error) from None
-        body.model = body.model or self.name
+        body.model = body.model or self.names[0]
         self._check_name(body.model)
         return body
 
     def _check_name(self, name: str) -> None:
-        if name != self.name:
-            raise ApiError(404, f"This server has only the model {self.name!r}.", "model", "model_not_found")
+        if name not in self.names:
+            known = f"model{'s' * (len(self.names) > 1)} {', '.join(map(repr, self.names))}"
+            raise ApiError(404, f"This server has only the {known}.", "model", "model_not_found")
 
     async def _open(
         self, request: Request, build: Callable[[AnyBody], list[EngineRequest]], body: AnyBody
@@ -119,5 +120,5 @@ class Routes:
         inputs = await asyncio.get_running_loop().run_in_executor(self._encoder, build, body)
         salt = hmac.digest(request.state.key.encode(), body.cache_salt.encode(), "sha256").hex()
         for each in inputs:
-            each.cache_salt = salt
+            each.cache_salt, each.adapter = salt, self.names.index(str(body.model))
         return request.state.cleanup.enter_context(self.client.open(inputs))

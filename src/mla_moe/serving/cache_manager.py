@@ -80,14 +80,16 @@ class CacheManager:
     def admit(self, request: Request, others: Collection[Request]) -> bool:
         """Allocate slots for `request`'s tokens, if that leaves `others` room to grow. Returns whether it did."""
         is_scored = request.prompt_logprobs is not None  # which takes the logits of every token
-        blocks = [] if is_scored else self.prefix_cache.acquire(request.prompt, request.inputs.cache_salt)
+        blocks = [] if is_scored else self.prefix_cache.acquire(request.prompt, request.salt)
         cached = len(blocks) * BLOCK
         headroom = SLOTS_PER_ALLOCATION * sum(other.rows for other in others)
         if not self.ensure_free(_slots_needed(request) - cached + headroom, [*others, request]):
             self.prefix_cache.release(blocks)
             return False
         slots = np.concatenate([*(block.slots for block in blocks), self.pool.take(len(request.prompt) - cached)])
-        request.blocks, request.parent = blocks, SequenceState(SlotList(slots, cached))
+        adapter = request.inputs.adapter
+        request.blocks, request.parent = blocks, SequenceState(SlotList(slots, cached, adapter))
+        request.parent.draft_state.row.adapter = adapter
         for choice in request.choices:
             choice.reserved = self.pool.take(len(choice.tokens) + SLOTS_PER_ALLOCATION)
         return True
@@ -101,7 +103,7 @@ class CacheManager:
             states, draft_state.states = draft_state.joined_states(), []
             self.pool.layers[_HIDDEN_STATES_LAYER]["hidden"][row.slots[row.length - len(states) : row.length]] = states
         if is_finite:  # a NaN also spoils the tokens before it, as 0 * NaN, and others may share those
-            self.prefix_cache.extend(request.blocks, request.prompt, request.inputs.cache_salt, row)
+            self.prefix_cache.extend(request.blocks, request.prompt, request.salt, row)
 
     def fork(self, request: Request) -> list[SequenceState]:
         """Once `request` is prefilled, give each choice a sequence that shares the prompt's slots."""

@@ -36,6 +36,7 @@ class EngineRequest:
         cache_salt: Only requests with the same salt share a cached prefix.
         scores_prompt: Whether to send `PromptLogprobs` before the first token.
         grammar: What each choice must match, for llguidance.
+        adapter: The number of its adapter, or 0 for the base.
     """
 
     id: int
@@ -48,6 +49,7 @@ class EngineRequest:
     cache_salt: str = ""
     scores_prompt: bool = False
     grammar: str | None = None
+    adapter: int = 0
     kind: Literal["order"] = "order"
 
 

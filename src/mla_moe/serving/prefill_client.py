@@ -22,13 +22,13 @@ class PrefillClient:
 
     Args:
         urls: The prefill workers' base URLs.
-        model: The model's name, which a worker must share.
+        names: Those of the model and its adapters, which a worker must share.
         fingerprint: The hash of the model, which a worker must share.
         key: The API key, if there is one.
     """
 
-    def __init__(self, urls: Sequence[str], model: str, fingerprint: str, key: str | None) -> None:
-        self.identity = {"model": model, "fingerprint": fingerprint}
+    def __init__(self, urls: Sequence[str], names: Sequence[str], fingerprint: str, key: str | None) -> None:
+        self.names, self.fingerprint = names, fingerprint
         self.in_flight = dict.fromkeys((url.rstrip("/") for url in urls), 0)
         self.client = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -41,7 +41,8 @@ class PrefillClient:
     async def fetch(self, request: EngineRequest, start: int) -> bytes:
         """The KV cache of the prompt from token `start` on, from the least busy healthy worker with this model."""
         failure = ApiError(503, "No prefill worker is answering.")
-        body = self.identity | {"prompt": request.prompt, "start": start, "cache_salt": request.cache_salt}
+        identity = {"model": self.names[request.adapter], "fingerprint": self.fingerprint}
+        body = identity | {"prompt": request.prompt, "start": start, "cache_salt": request.cache_salt}
         for url in sorted(self.in_flight, key=self.in_flight.__getitem__):
             try:
                 response = await self._post(url, body)

@@ -15,6 +15,7 @@ from mla_moe.modeling.kernels.transfers import to_device
 from mla_moe.serving.messages import EngineRequest, Logprobs
 
 _GREEDY_BELOW = 1e-5  # a lower temperature would overflow the scores
+_MINUS_INFINITY = np.float32(-np.inf).view(np.uint32)
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -33,7 +34,7 @@ class Sampler:
     def __init__(self, request: EngineRequest, index: int, matcher: LLMatcher | None = None) -> None:
         self.matcher = None if matcher is None else matcher.deep_copy()
         self.settings = settings = request.sampling
-        self.prompt, self.counts = request.prompt, Counter[int]()
+        self.prompt, self.ends, self.counts = request.prompt, request.ends, Counter[int]()
         self.random = np.random.default_rng([settings.seed % 2**64, index])
         self.is_greedy = settings.temperature < _GREEDY_BELOW
         warpers = (
@@ -58,9 +59,22 @@ class Sampler:
     def apply_grammar(self, scores: Tensor) -> Tensor:
         if self.matcher is None:
             return scores
-        is_allowed = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)[: scores.shape[1]] > 0
-        is_allowed &= not self.matcher.is_error()  # it would allow EOS, and the reply would pass for a valid one
-        return scores.where(torch.from_numpy(is_allowed).to(scores.device), -torch.inf)
+        is_forbidden = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)[: scores.shape[1]] == 0
+        if self.matcher.is_error():  # it would allow EOS, and the reply would pass for a valid one
+            is_forbidden[:] = True
+        bias = (is_forbidden * _MINUS_INFINITY).view(np.float32)  # several times faster than a `where`
+        return scores + torch.from_numpy(bias).to(scores.device)
+
+    def forced_tokens(self) -> list[int]:
+        """The only tokens that the grammar allows next. Log-probabilities would need the model's scores for each."""
+        if self.matcher is None or self.settings.logprobs is not None or self.matcher.is_error():
+            return []
+        return self.ends[-1:] if self.matcher.is_stopped() else self.matcher.compute_ff_tokens()
+
+    def skip(self, token: int) -> None:
+        """Take a forced token, and leave the state that sampling it would leave."""
+        self.random.random()
+        self.record(token)
 
     def record(self, token: int) -> None:
         self.counts[token] += 1

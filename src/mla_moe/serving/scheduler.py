@@ -175,12 +175,16 @@ class Scheduler:
             sequence.draft_state.tokens += choice.tokens
 
     def _decoding(self) -> dict[Choice, SequenceState]:
-        return {each: each.sequence for request in self.running.values() for each in request.choices if each.sequence}
+        requests = sorted(self.running.values(), key=lambda request: request.inputs.adapter)  # for the fewest runs
+        return {each: each.sequence for request in requests for each in request.choices if each.sequence}
 
     def _decode(self) -> bool:
         """One decode pass, after preempting requests until the rest fit. Returns whether anything ran."""
         while decoding := self._decoding():
-            growing = sum(each.row.length + 1 + MAX_DEPTH > len(each.row.slots) for each in decoding.values())
+            growing = sum(
+                each.row.length + 1 + max(MAX_DEPTH, len(each.forced)) > len(each.row.slots)
+                for each in decoding.values()
+            )
             if self.cache.ensure_free(SLOTS_PER_ALLOCATION * growing, self.running.values()):
                 break
             newest = self.running.popitem()[1]
@@ -191,8 +195,11 @@ class Scheduler:
         else:
             return False
         sequences = list(decoding.values())
-        tokens_left = max(choice.request.inputs.max_tokens - len(choice.tokens) for choice in decoding)
         self.runner.pool.absorb = True
+        if any(each.forced for each in sequences):
+            self._sample(list(decoding), self.runner.decode_forced(sequences))
+            return True
+        tokens_left = max(choice.request.inputs.max_tokens - len(choice.tokens) for choice in decoding)
         step = self.runner.decode(sequences, self.speculation.depth(sequences, tokens_left))
         self._sample(list(decoding), step, self.speculation)
         return True
@@ -219,8 +226,10 @@ class Scheduler:
         for choice, sequence in zip(choices, sequences, strict=True):
             if states := sequence.draft_state.states:
                 states[-1] = states[-1].clone()  # as a view, it would keep the whole batch's
-            if choice.is_done and choice.request not in failures:
-                self._finish(choice)
+            if choice.request not in failures:
+                self._events += choice.append_forced()
+                if choice.is_done:
+                    self._finish(choice)
         for request, reason in failures.items():
             self._fail(request, reason, 500)
 

@@ -45,15 +45,15 @@ class Server:
         fingerprint: str,
     ) -> None:
         self.engine, self.socket, self.url = engine, bound, url_of(*bound.getsockname()[:2])
-        self.name, config, slots = settings.name or settings.model, engine.model.config, engine.config.slots
+        self.names, config, slots = settings.model_names, engine.model.config, engine.config.slots
         self.context = min(settings.max_context or config.max_position_embeddings, slots - SLACK)
         limits = RequestLimits(config.vocab_size, self.context, slots, settings.max_batch, engine.config.runs_prefill)
         keys, urls = api_keys(), settings.prefill_url
-        prefill_client = PrefillClient(urls, self.name, fingerprint, next(iter(keys), None)) if urls else None
+        prefill_client = PrefillClient(urls, self.names, fingerprint, next(iter(keys), None)) if urls else None
         self.client, vocab = EngineClient(engine.send, prefill_client), Vocabulary(tokenizer)
         assert engine.config.grammars is not None
         processor = InputProcessor(tokenizer, engine.model.generation_config, limits, engine.config.grammars)
-        routes = Routes(self.name, fingerprint, self.client, processor, vocab)
+        routes = Routes(self.names, fingerprint, self.client, processor, vocab)
         app, max_body = routes.app(settings.prefill_only), settings.max_body_mib * 2**20
         middleware = AdmissionMiddleware(app, self.client.metrics, keys, max_body, settings.max_requests)
         quiet: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none", "interface": "asgi3"}

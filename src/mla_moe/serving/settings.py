@@ -29,6 +29,7 @@ class Settings:
     ranks: int | None = None
     dispatch_delay: float = 0.0
     layout: dict[str, Any] = field(default_factory=dict)  # fields of a `Layout`
+    adapter: list[tuple[str, str]] = field(default_factory=list)  # each one's name, and its folder or hub id
 
     def __post_init__(self) -> None:
         if not 0 <= self.port < 2**16:
@@ -37,3 +38,14 @@ class Settings:
             raise ValueError(f"--cache-gib must be a positive number, not {self.cache_gib}.")
         if self.prefill_only and self.prefill_url:
             raise ValueError("A worker is either --prefill-only or has a --prefill-url, not both.")
+        if repeated := [name for name in self.model_names if self.model_names.count(name) > 1]:
+            raise ValueError(f"The model and each --adapter need names of their own, and {repeated[0]} comes twice.")
+        if self.adapter and (self.layout or (self.ranks or 1) > 1):
+            raise ValueError(
+                "--adapter needs a worker of one process. On several ranks, serve one adapter as the model."
+            )
+
+    @property
+    def model_names(self) -> list[str]:
+        """What requests may name. An adapter's place here is its number."""
+        return [self.name or self.model, *(name for name, _ in self.adapter)]

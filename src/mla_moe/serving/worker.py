@@ -15,12 +15,14 @@ import torch.distributed as dist
 import torch.multiprocessing
 from transformers import PreTrainedTokenizerBase
 
+from mla_moe.loading import without_peft_wrapper
 from mla_moe.modeling.parallel import Layout, distribute, loading_hollow, part_of
 from mla_moe.serving.addresses import bound_socket
 from mla_moe.serving.distributed_engine import DistributedEngine
 from mla_moe.serving.engine import Engine
-from mla_moe.serving.loading import ModelSource
+from mla_moe.serving.fingerprint import fingerprint
 from mla_moe.serving.scheduler_config import scheduler_config_for
+from mla_moe.serving.served_model import ServedModel
 from mla_moe.serving.server import Server
 from mla_moe.serving.settings import Settings
 
@@ -40,11 +42,11 @@ def serve(settings: Settings) -> None:
         _start_ranks(settings, ranks)
     else:
         with bound_socket(settings) as bound:
-            source = ModelSource(settings.model)
+            source = ServedModel(settings, "auto" if torch.cuda.is_available() else None)
             layout.check(source.config, 1)
             _report(f"Loading {settings.model}.")
             tokenizer = source.tokenizer()
-            model = source.inner(source.model(settings.dtype, "auto" if torch.cuda.is_available() else None))
+            model = without_peft_wrapper(source.load())
             _report(_WARMING_UP)
             engine = Engine(model, scheduler_config_for(model, tokenizer, settings))
             _run_server(settings, bound, source, engine, tokenizer)
@@ -56,17 +58,19 @@ def _report(stage: str, rank: int = 0) -> None:
 
 
 def _run_server(
-    settings: Settings, bound: socket.socket, source: ModelSource, engine: Engine, tokenizer: PreTrainedTokenizerBase
+    settings: Settings, bound: socket.socket, source: ServedModel, engine: Engine, tokenizer: PreTrainedTokenizerBase
 ) -> None:
     is_disaggregated = settings.prefill_only or settings.prefill_url
-    server = Server(settings, bound, engine, tokenizer, source.fingerprint() if is_disaggregated else "")
+    server = Server(
+        settings, bound, engine, tokenizer, fingerprint(source, source.adapters) if is_disaggregated else ""
+    )
     # SIGTERM may come twice, from a supervisor and from our own launcher. Only a second Ctrl-C is impatient.
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
     signal.signal(signal.SIGINT, lambda *_: server.stop(at_once=server.is_stopping))
     sizes = f"a context of {server.context:,} tokens and a cache of {engine.config.slots:,}"
     gc.freeze()  # a full collection of the libraries' objects would stall every stream
     try:
-        print(f"Serving {server.name} at {server.url} with {sizes}.", flush=True)
+        print(f"Serving {', '.join(server.names)} at {server.url} with {sizes}.", flush=True)
         server.run()
     finally:
         gc.unfreeze()
@@ -76,7 +80,7 @@ def _start_ranks(settings: Settings, ranks: int) -> None:
     if ranks > (most := torch.cuda.device_count() or max(os.cpu_count() or 1, _TRIAL_RANKS)):
         raise ValueError(f"This machine can run {most} ranks, not {ranks}. Lower --ranks, or the layout's sizes.")
     bound_socket(settings).close()
-    Layout(**settings.layout).check(ModelSource(settings.model).config, ranks)
+    Layout(**settings.layout).check(ServedModel(settings).config, ranks)
     _report(f"Starting {ranks} ranks.")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     with tempfile.TemporaryDirectory() as folder:
@@ -108,8 +112,10 @@ def _serve_on_one_node(rank: int, ranks: int, folder: Path, settings: Settings) 
 
 
 def _serve_rank(settings: Settings, rank: int, ranks: int, local_rank: int, store: str) -> None:
+    if settings.adapter:
+        raise ValueError("--adapter needs a worker of one process, so start it without torchrun.")
     with bound_socket(settings) if rank == 0 else nullcontext() as bound:
-        source = ModelSource(settings.model)
+        source = ServedModel(settings)
         Layout(**settings.layout).check(source.config, ranks)
         _report(f"Loading {settings.model} on {ranks} ranks.", rank)
         tokenizer = source.tokenizer()
@@ -117,7 +123,7 @@ def _serve_rank(settings: Settings, rank: int, ranks: int, local_rank: int, stor
             torch.cuda.set_device(local_rank)
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", store, world_size=ranks, rank=rank)
         with nullcontext() if source.is_adapter else loading_hollow():
-            part = part_of(distribute(source.model(settings.dtype), Layout(**settings.layout)))
+            part = part_of(distribute(source.load(), Layout(**settings.layout)))
         assert part is not None
         part.dispatcher.set_delay(settings.dispatch_delay)
         _report(_WARMING_UP, rank)

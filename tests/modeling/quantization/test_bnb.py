@@ -6,12 +6,15 @@ import servers
 import tiny
 import torch
 import transformers
+from commands import last_log, train
 from four_bits import WIDE_ENOUGH, file_tensors, lora_gradients
 from generating import assert_same, generate, uncached
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from mla_moe.cli import main
+from mla_moe.cli.training import TrainingJob
 from mla_moe.modeling.moe import Experts
 
 bnb = pytest.importorskip("bitsandbytes")
@@ -87,6 +90,22 @@ def test_the_usual_recipe_trains_the_experts_adapters(wide, common):
     model = runs.sft(model, common | {"max_steps": 1}, peft_config=LoraConfig(r=2)).model
     factors = [each for name, each in model.named_parameters() if ".experts." in name and "lora_B" in name]
     assert stack_dtypes(model) == {torch.uint8} and factors and all(each.any() for each in factors)
+
+
+def test_an_adapter_goes_through_the_commands_in_four_bits(wide, tmp_path, monkeypatch):
+    trained, finish = [], TrainingJob.train
+    monkeypatch.setattr(
+        TrainingJob, "train", lambda job, trainer: trained.append(trainer.model) or finish(job, trainer)
+    )
+    train(
+        "sft", wide, [{"text": "one two"}], tmp_path / "tuned", "--use_peft", "--load_in_4bit", "--learning_rate", 0.1
+    )
+    pairs = [{"prompt": "a", "chosen": " yes", "rejected": " no"}]
+    train("dpo", tmp_path / "tuned", pairs, tmp_path / "aligned", "--load_in_4bit")
+    assert list(map(stack_dtypes, trained)) == [{torch.uint8}] * 2
+    assert last_log(tmp_path / "aligned")["loss"] == pytest.approx(0.6931, abs=0.01)
+    main(["convert", str(tmp_path / "aligned"), str(tmp_path / "merged")])
+    assert not file_tensors(tmp_path / "merged")[UP].equal(file_tensors(wide)[UP].bfloat16())
 
 
 def test_merged_experts_are_saved_plain(wide, tmp_path):
