@@ -1,6 +1,7 @@
-"""Seconds and peak memory of a DPO step on `small`, against TRL on the stock model. Prints a Markdown table.
+"""Seconds and peak memory of a DPO step, against TRL on the stock model. Prints a Markdown table.
 
-Both sides get fp32 weights, AdamW and the same arguments, each in its own process, with no activation checkpointing.
+Both sides get the same weights, AdamW and the same arguments, each in its own process, with no activation
+checkpointing. A CPU trains `small` in fp32, and a GPU `lite` in bf16. Memory is measured as in train.py.
 """
 
 import tempfile
@@ -8,15 +9,15 @@ from pathlib import Path
 
 import datasets
 import torch
-from harness import checkpoint, in_own_process, load, number_tokenizer, parser
+from harness import checkpoint, load, number_tokenizer, parser
 from tables import print_header, print_row
-from training_runs import PLAIN_CPU, Meter, peak_resident_gib, train_quietly
+from training_runs import COMPARISON, Meter, compared_with_trl, plain_arguments, train_quietly
 
 PAIRS, PROMPT, REPLY = 4, 384, 128
 
 
-def measure(side: str, folder: Path, steps: int) -> tuple[float, float]:
-    model = load(side, folder, "float32")
+def measure(side: str, folder: Path, steps: int, on_gpu: bool) -> tuple[float, float]:
+    model = load(side, folder, "bfloat16" if on_gpu else "float32")
     if side == "mla-moe":
         from mla_moe.trainers import DPOConfig, DPOTrainer
     else:
@@ -30,26 +31,22 @@ def measure(side: str, folder: Path, steps: int) -> tuple[float, float]:
     datasets.disable_progress_bars()
     # A reply also gets an end token.
     data = {"prompt": texts(PROMPT), "chosen": texts(REPLY - 1), "rejected": texts(REPLY - 1)}
-    inputs = {"train_dataset": datasets.Dataset.from_dict(data), "callbacks": [meter := Meter(on_gpu=False)]}
+    inputs = {"train_dataset": datasets.Dataset.from_dict(data), "callbacks": [meter := Meter(on_gpu)]}
     with tempfile.TemporaryDirectory() as scratch:
-        args = DPOConfig(scratch, per_device_train_batch_size=PAIRS, num_train_epochs=1, **PLAIN_CPU)
+        args = DPOConfig(scratch, per_device_train_batch_size=PAIRS, num_train_epochs=1, **plain_arguments(on_gpu))
         train_quietly(
             DPOTrainer(model, args=args, processing_class=number_tokenizer(model.config.vocab_size), **inputs)
         )
-    return meter.median_step(), peak_resident_gib()
+    return meter.median_step(), meter.gib()
 
 
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--steps", type=int, default=3, help="timed, after one more")
     args = options.parse_args()
-    folder = checkpoint("small", args.models)
-    (peer, peer_memory), (own, memory) = (
-        in_own_process(measure, side, folder, args.steps) for side in ("transformers", "mla-moe")
-    )
-    print_header(["TRL seconds", "Ours", "Faster", "TRL GiB", "Ours", "Smaller"])
-    times = f"{peer:.1f}", f"{own:.1f}", f"{peer / own:.1f}x"
-    print_row([*times, f"{peer_memory:.1f}", f"{memory:.1f}", f"{peer_memory / memory:.1f}x"])
+    on_gpu = args.device == "cuda"
+    print_header(COMPARISON)
+    print_row(compared_with_trl(measure, checkpoint("lite" if on_gpu else "small", args.models), args.steps, on_gpu))
 
 
 if __name__ == "__main__":

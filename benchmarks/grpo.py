@@ -9,11 +9,9 @@ from pathlib import Path
 
 import datasets
 import torch
-from harness import checkpoint, in_own_process, load, parser
+from harness import checkpoint, load, number_tokenizer, parser
 from tables import print_header, print_row
-from tokenizers import Tokenizer, models, pre_tokenizers
-from training_runs import PLAIN_CPU, Meter, peak_resident_gib, train_quietly
-from transformers import PreTrainedTokenizerFast
+from training_runs import COMPARISON, Meter, compared_with_trl, plain_arguments, train_quietly
 
 GROUP = 8
 WORKS = {"long-prompts": (2, 256, 64), "long-completions": (1, 32, 256)}  # prompts, their length, and a completion's
@@ -27,12 +25,8 @@ def measure(side: str, folder: Path, work: tuple[int, int, int], steps: int, on_
     else:
         from trl import GRPOConfig, GRPOTrainer
 
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(model.config.vocab_size)}, "0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2")
-    # Single digits would be cut out of longer numbers, as special tokens.
-    usable = torch.tensor([number for number in range(model.config.vocab_size) if not {"1", "2"} & {*str(number)}])
-    ids = usable[torch.randint(len(usable), ((1 + steps) * prompts, prompt_length), generator=torch.manual_seed(0))]
+    tokenizer = number_tokenizer(vocabulary := model.config.vocab_size)
+    ids = torch.randint(3, vocabulary, ((1 + steps) * prompts, prompt_length), generator=torch.manual_seed(0))
     data = datasets.Dataset.from_dict({"prompt": [" ".join(map(str, row)) for row in ids.tolist()]})
     assert len(tokenizer.encode(data[0]["prompt"])) == prompt_length
 
@@ -50,11 +44,11 @@ def measure(side: str, folder: Path, work: tuple[int, int, int], steps: int, on_
             beta=0.04,
             loss_type="grpo",
             num_train_epochs=1,
-            **PLAIN_CPU | {"use_cpu": not on_gpu, "bf16": on_gpu},
+            **plain_arguments(on_gpu),
         )
         trainer = GRPOTrainer(model, odd_share, args, data, processing_class=tokenizer, callbacks=[meter])
         train_quietly(trainer)
-    return meter.median_step(), meter.activations / 2**30 if on_gpu else peak_resident_gib()
+    return meter.median_step(), meter.gib()
 
 
 def main() -> None:
@@ -63,15 +57,11 @@ def main() -> None:
     options.add_argument("--steps", type=int, default=3, help="timed, after one more")
     args = options.parse_args()
     on_gpu = args.device == "cuda"
-    print_header(["Prompts", "Completions of each", "TRL seconds", "Ours", "Faster", "TRL GiB", "Ours", "Smaller"])
+    folder = checkpoint("lite" if on_gpu else "small", args.models)
+    print_header(["Prompts", "Completions of each", *COMPARISON])
     for work in map(WORKS.get, args.works):
-        folder = checkpoint("lite" if on_gpu else "small", args.models)
-        (peer, peer_memory), (own, memory) = (
-            in_own_process(measure, side, folder, work, args.steps, on_gpu) for side in ("transformers", "mla-moe")
-        )
-        times = f"{peer:.1f}", f"{own:.1f}", f"{peer / own:.1f}x"
-        memories = f"{peer_memory:.1f}", f"{memory:.1f}", f"{peer_memory / memory:.1f}x"
-        print_row([f"{work[0]} x {work[1]}", f"{GROUP} x {work[2]}", *times, *memories])
+        cells = compared_with_trl(measure, folder, work, args.steps, on_gpu)
+        print_row([f"{work[0]} x {work[1]}", f"{GROUP} x {work[2]}", *cells])
 
 
 if __name__ == "__main__":

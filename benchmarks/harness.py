@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 
 SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 SHAPES["real-vocabulary"] = SHAPES["small"] | {"vocab_size": 129280}
+SHAPES["smollm-vocabulary"] = SHAPES["small"] | {"vocab_size": 49152}
 SHAPES["tiny"] = SHAPES["small"] | {
     **{"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 32},
     **{"num_hidden_layers": 2, "num_attention_heads": 2, "kv_lora_rank": 32, "q_lora_rank": 32},

@@ -1,8 +1,10 @@
-"""Throughput and latency over HTTP, against `transformers serve` and our own `generate()`. Prints a Markdown table.
+"""Throughput and latency over HTTP, against llama.cpp and transformers. Prints a Markdown table.
 
 All clients start at once, each with a new prompt, and stream a greedy reply. Throughput is the replies' tokens over the
 time until the last ends: the median of the runs. Latencies are pooled over the runs. In the second row of a side, one
 long prompt arrives when every client has its first token. Each side warms up with the same load, on shorter replies.
+
+The sides of batched.py have no server: they take the whole load as one batch, in their own process.
 """
 
 import argparse
@@ -14,18 +16,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
-import torch
-from harness import SHAPES, in_own_process, load, parser
-from servers import servable, server, words
+from batched import BATCHED, batched_waves
+from harness import SHAPES, checkpoint, gguf_file, in_own_process, parser
+from servers import adapters_for, servable, server, words
 from tables import print_header, print_row
 
 _EXPERTS = ("--expert-parallel", 2)
 OURS = {
     "one process": (),
+    "four adapters": (),
     "experts": _EXPERTS,
     "experts, overlap": (*_EXPERTS, "--overlap"),
 }
@@ -35,11 +40,11 @@ PEERS = {
     "transformers fp32, batching": ("--dtype", "float32", "--continuous-batching", "--cb-num-blocks", 64),
     "transformers bf16, batching": ("--dtype", "bfloat16", "--continuous-batching", "--cb-num-blocks", 64),
 }
-SIDES = ["generate", "split", *OURS, *PEERS]
+SIDES = [*BATCHED, "split", *OURS, *PEERS]
 
 
 @contextmanager
-def serving(side: str, model: Path, delay: float) -> Iterator[str]:
+def serving(side: str, model: Path, delay: float, adapters: list[Path]) -> Iterator[str]:
     if side == "split":
         half = max(1, (os.cpu_count() or 1) // 2)
         with (
@@ -49,7 +54,8 @@ def serving(side: str, model: Path, delay: float) -> Iterator[str]:
             yield url
     else:
         slowed = ("--dispatch-delay", delay) if side.startswith("experts") else ()
-        with server("mla-moe" if side in OURS else "transformers", model, *(OURS | PEERS)[side], *slowed) as url:
+        flags = *(OURS | PEERS)[side], *slowed, *(f"--adapter={each}={each}" for each in adapters)
+        with server("mla-moe" if side in OURS else "transformers", model, *flags) as url:
             yield url
 
 
@@ -71,12 +77,15 @@ async def ask(url: str, body: dict[str, object], begun: asyncio.Event) -> list[f
     return times
 
 
-async def wave(url: str, model: Path, args: argparse.Namespace, seed: int, reply: int, long: int) -> list[list[float]]:
+async def wave(
+    url: str, models: list[Path], args: argparse.Namespace, seed: int, reply: int, long: int
+) -> list[list[float]]:
+    """The clients take turns among the `models`."""
     random, vocabulary = np.random.default_rng(seed), SHAPES[args.shape]["vocab_size"]
     lengths = [(args.prompt, reply)] * args.clients + [(long, 1)]
     *bodies, late = (
         {"model": str(model), "prompt": words(random, prompt, vocabulary), "max_tokens": tokens}
-        for prompt, tokens in lengths
+        for model, (prompt, tokens) in zip(cycle(models), lengths)
     )
     begun = [asyncio.Event() for _ in bodies]
 
@@ -88,25 +97,22 @@ async def wave(url: str, model: Path, args: argparse.Namespace, seed: int, reply
     return (await asyncio.gather(*map(partial(ask, url), bodies, begun), interrupt()))[:-1]
 
 
+def report(side: str, long: int, waves: list[list[list[float]]], args: argparse.Namespace) -> None:
+    speeds = [args.clients * args.reply / (max(map(max, each)) - min(map(min, each))) for each in waves]
+    gaps = [1000 * np.diff(times) for each in waves for times in each]
+    firsts, others = [own[0] for own in gaps], np.concatenate([own[1:] for own in gaps])
+    latencies = (f"{np.percentile(each, share):,.0f}" for each in (firsts, others) for share in (50, 99))
+    speed = f"{statistics.median(speeds):,.1f} ({min(speeds):,.1f} to {max(speeds):,.1f})"
+    print_row([side, f"{long:,}" if long else "", speed, *latencies])
+
+
 def over_http(side: str, model: Path, args: argparse.Namespace) -> None:
-    with serving(side, model, args.delay) as url:
-        asyncio.run(wave(url, model, args, 0, 2, 0))
+    adapters = adapters_for(model, 4) if side == "four adapters" else []
+    with serving(side, model, args.delay, adapters) as url:
+        load = partial(wave, url, adapters or [model], args)
+        asyncio.run(load(0, 2, 0))
         for long in dict.fromkeys((0, args.long if side in ("one process", "split") else 0)):
-            waves = [asyncio.run(wave(url, model, args, 1 + long + run, args.reply, long)) for run in range(args.runs)]
-            seconds = statistics.median(max(map(max, each)) - min(map(min, each)) for each in waves)
-            gaps = [1000 * np.diff(times) for each in waves for times in each]
-            firsts, others = [own[0] for own in gaps], np.concatenate([own[1:] for own in gaps])
-            latencies = (f"{np.percentile(each, share):,.0f}" for each in (firsts, others) for share in (50, 99))
-            print_row([side, f"{long:,}" if long else "", f"{args.clients * args.reply / seconds:,.1f}", *latencies])
-
-
-def generate_speed(folder: Path, args: argparse.Namespace) -> float:
-    model, seconds = load("mla-moe", folder, "auto"), []
-    for reply in (2, *[args.reply] * args.runs):
-        prompts, started = torch.randint(3, model.config.vocab_size, (args.clients, args.prompt)), time.perf_counter()
-        model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=reply, do_sample=False)
-        seconds.append(time.perf_counter() - started)
-    return args.clients * args.reply / statistics.median(seconds[1:])
+            report(side, long, [asyncio.run(load(1 + long + run, args.reply, long)) for run in range(args.runs)], args)
 
 
 def main() -> None:
@@ -122,8 +128,12 @@ def main() -> None:
     latencies = (f"{kind} token, {share} (ms)" for kind in ("First", "Next") for share in ("p50", "p99"))
     print_header(["Side", "Long prompt", "Tokens per second", *latencies])
     for side in args.sides:
-        if side == "generate":
-            print_row(["generate()", "", f"{in_own_process(generate_speed, model, args):,.1f}", *[""] * 4])
+        if side == "llama.cpp" and not find_spec("llama_cpp"):
+            continue
+        if side in BATCHED:
+            source = checkpoint(args.shape, args.models)
+            source = gguf_file(source) if side == "llama.cpp" else source
+            report(side, 0, in_own_process(batched_waves, side, source, args), args)
         else:
             over_http(side, model, args)
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import httpx2
 import numpy as np
-from harness import SHAPES, checkpoint
+import torch
+from harness import SHAPES, checkpoint, in_own_process, load
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -29,6 +30,23 @@ def servable(shape: str, root: Path) -> Path:
         (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": None}))
         (folder / "model.safetensors").symlink_to((source / "model.safetensors").resolve())
     return folder
+
+
+def _write_adapter(model: Path, folder: Path, seed: int) -> None:
+    from peft import LoraConfig, get_peft_model
+
+    base = load("mla-moe", model, "auto")
+    torch.manual_seed(seed)
+    get_peft_model(base, LoraConfig(r=16, lora_alpha=1, init_lora_weights=False)).save_pretrained(folder)
+
+
+def adapters_for(model: Path, count: int) -> list[Path]:
+    """Random adapters of rank 16, on every projection and expert."""
+    folders = [model.with_name(f"{model.name}-adapter-{number}") for number in range(count)]
+    for seed, folder in enumerate(folders):
+        if not folder.exists():
+            in_own_process(_write_adapter, model, folder, seed)
+    return folders
 
 
 def words(random: np.random.Generator, count: int, vocabulary: int) -> str:

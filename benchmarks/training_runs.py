@@ -3,15 +3,29 @@
 import resource
 import statistics
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import torch
+from harness import in_own_process
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, PrinterCallback, Trainer, TrainerCallback
 
 QUIET = {"save_strategy": "no", "disable_tqdm": True}
 PLAIN_CPU = QUIET | {"use_cpu": True, "bf16": False, "activation_checkpointing": False}
+COMPARISON = ["TRL seconds", "Ours", "Faster", "TRL GiB", "Ours", "Smaller"]
+
+
+def plain_arguments(on_gpu: bool) -> dict[str, Any]:
+    return PLAIN_CPU | {"use_cpu": not on_gpu, "bf16": on_gpu}
+
+
+def compared_with_trl(measure: Callable[..., tuple[float, float]], *args: Any) -> list[str]:
+    """The cells of `COMPARISON`. `measure(side, *args)` gives a step's seconds and GiB, in a process of its own."""
+    (peer, peer_memory), (own, memory) = (in_own_process(measure, side, *args) for side in ("transformers", "mla-moe"))
+    times = f"{peer:.1f}", f"{own:.1f}", f"{peer / own:.1f}x"
+    return [*times, f"{peer_memory:.1f}", f"{memory:.1f}", f"{peer_memory / memory:.1f}x"]
 
 
 def train_quietly(trainer: Trainer) -> None:
@@ -52,3 +66,7 @@ class Meter(TrainerCallback):
     def median_step(self, warm_up: int = 1) -> float:
         """In seconds."""
         return statistics.median(end - start for start, end in pairwise(self.ends[warm_up - 1 :]))
+
+    def gib(self) -> float:
+        """On a GPU the activations, and on a CPU the whole process's peak."""
+        return self.activations / 2**30 if self.on_gpu else peak_resident_gib()
