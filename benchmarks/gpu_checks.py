@@ -36,8 +36,11 @@ DECODING, TRAINING = (f"tests/modeling/kernels/test_gpu_{name}.py" for name in (
 TESTS = {
     "default-model": pytest(f"tests/modeling --ignore {DECODING} --ignore {TRAINING}", "cuda or replay"),
     "default-interfaces": pytest("tests/gpu/test_interfaces.py", "not paged"),
-    "default-kernels": pytest("tests/modeling/kernels", "(triton and not compile) or flash or default_back_end"),
+    "default-kernels": pytest(
+        "tests/modeling/kernels", "(triton and not compile and not quantized) or flash or default_back_end"
+    ),
     "paged-decoding": pytest(f"{DECODING} tests/gpu/test_interfaces.py", "paged or test_gpu_decoding"),
+    "quantized-decoding": pytest("tests/modeling/kernels/test_quantized.py", "triton"),
     "fused-experts": pytest(TRAINING, "fused or cannot_take or (whole_model and False)"),
     "fp8-products": pytest(TRAINING, "fp8 or quantising or (whole_model and True)"),
 }

@@ -25,6 +25,7 @@ class Work(NamedTuple):
     dtype: str
     lora: bool = False
     mtp: bool = False  # on our side alone: TRL cannot train it
+    checkpointing: bool = False
     fp8: bool | None = None  # if set, the weights are fp32, and the products FP8 or bf16
 
 
@@ -76,7 +77,7 @@ def measure(side: str, source: Path | str, work: Work, device: str, backend: str
             num_train_epochs=1,
             use_cpu=device == "cpu",
             bf16=work.dtype == "bfloat16",
-            activation_checkpointing=False,
+            activation_checkpointing=work.checkpointing,
             **QUIET,
             **({"fp8": True} if work.fp8 else {}),
         )

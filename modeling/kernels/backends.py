@@ -26,11 +26,13 @@ Op = TypeVar("Op", bound=Callable[..., Any])
 ON_BY_DEFAULT = {
     "decoding": True,
     "paged decoding": False,
+    "quantized decoding": False,
     "fused experts": False,
     "FP8 products": False,
 }
 # The ops whose GPU kernels also run with gradients on, and the feature of each.
 _WITH_BACKWARD = {"adapted_experts": "fused experts", "fp8_experts": "FP8 products", "fp8_linear": "FP8 products"}
+_WITH_QUANTIZED_WEIGHTS = ("linear", "swiglu", "routed_experts")
 BACKENDS = ("auto", "torch", "cuda")
 _backend = ContextVar("backend", default="auto")
 _will_be_recomputed = ContextVar("will_be_recomputed", default=False)
@@ -157,6 +159,11 @@ def kernels_for(x: Tensor) -> ModuleType | None:
     return _cpu_kernels() if x.is_cpu else None
 
 
+def _allows_weights(x: Tensor, *operands: Any) -> bool:
+    are_plain = all(each is None or isinstance(each, Tensor) for each in operands)
+    return are_plain or gpu_kernels(x, "quantized decoding") is not None
+
+
 def accelerated(reference: Op) -> Op:
     """Run the kernel that has the reference's name, for the device of the first argument, where it applies."""
     name = reference.__name__
@@ -167,7 +174,7 @@ def accelerated(reference: Op) -> Op:
         x = args[0]
         kernels = gpu_kernels(x, feature) if feature and allows_kernels() and _is_on_gpu(x) else kernels_for(x)
         kernel = getattr(kernels, name, None)
-        if kernel is None:
+        if kernel is None or (name in _WITH_QUANTIZED_WEIGHTS and _is_on_gpu(x) and not _allows_weights(*args)):
             return reference(*args)
         if x.is_cuda and x.get_device() != torch.cuda.current_device():  # Triton launches on the current device
             with torch.cuda.device(x.device):
@@ -175,3 +182,14 @@ def accelerated(reference: Op) -> Op:
         return reference(*args) if (result := kernel(*args)) is None else result
 
     return cast(Op, op)
+
+
+def accelerated_dequantize(reference: Op) -> Op:
+    """The same, for a format's `dequantize` method."""
+
+    @functools.wraps(reference)
+    def dequantize(weight: Any, dtype: torch.dtype) -> Tensor:
+        kernels = cpu_kernels(weight.tensors[0])
+        return reference(weight, dtype) if not kernels or (out := kernels.dequantize(weight, dtype)) is None else out
+
+    return cast(Op, dequantize)

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mla_moe.modeling.kernels.backends import accelerated, kernels_for
+from mla_moe.modeling.kernels.backends import accelerated, cpu_kernels, kernels_for
 from mla_moe.modeling.kernels.groups import (
     SIDE_MULTIPLE,
     Group,
     OneExpert,
-    QuantizedStack,
+    Projection,
     choose_method,
     group_choices,
 )
@@ -54,14 +54,20 @@ def adapted_experts(
     gate_up_change: LowRank | None,
     down_change: LowRank | None,
 ) -> Tensor:
-    dtype = compute_dtype(x)
+    dtype, changes = compute_dtype(x), (gate_up_change, down_change)
     stacks = gate_up, *(gate_up_change or (None, None))[:2], down, *(down_change or (None, None))[:2]
-    odd_rank = any(change.a.shape[1] % SIDE_MULTIPLE for change in (gate_up_change, down_change) if change)
-    method = choose_method(gate_up, dtype, len(chosen), chosen.shape[1], is_aligned=not odd_rank)
     with torch.autocast(x.device.type, enabled=False):
-        groups = group_choices(chosen, down.shape[0], method)
-        masks = [_dropout_mask(x, change, dtype) for change in (gate_up_change, down_change)]
-        return _Experts.apply(groups, masks, torch.is_grad_enabled(), x.to(dtype), gates, *stacks).to(x.dtype)
+        rows, masks = x.to(dtype), [_dropout_mask(x, change, dtype) for change in changes]
+        groups = _groups(rows, chosen, *_projections(stacks, masks))
+        return _Experts.apply(groups, masks, torch.is_grad_enabled(), rows, gates, *stacks).to(x.dtype)
+
+
+def _groups(x: Tensor, chosen: Tensor, first: Projection, second: Projection) -> list[Group]:
+    if (kernels := cpu_kernels(x)) and (group := kernels.fused_group(x, chosen, first, second)):
+        return [group]
+    odd_rank = any(each.a.shape[1] % SIDE_MULTIPLE for each in (first, second) if each.a is not None)
+    method = choose_method(first.weight, x.dtype, len(chosen), chosen.shape[1], is_aligned=not odd_rank)
+    return group_choices(chosen, second.weight.shape[0], method)
 
 
 def _dropout_mask(x: Tensor, change: LowRank | None, dtype: torch.dtype) -> Tensor | None:
@@ -78,44 +84,20 @@ def runs_without_waiting(x: Tensor, top_k: int, gate_up: Weight) -> bool:
     return choose_method(gate_up, compute_dtype(x), len(x), top_k) not in ("one by one", "grouped on the host")
 
 
-class _Projection:
-    """A stack of matrices with its optional LoRA factors, and the gradients of those that need one."""
-
-    def __init__(self, stacks: Sequence[Any], mask: Tensor | None, grads: Sequence[Tensor | None]) -> None:
-        self.weight, self.a, self.b = stacks
-        self.mask, self.grads = mask, list(grads)
-
-    def _dropped(self, group: Group, rows: Tensor) -> Tensor:
-        return rows if self.mask is None else rows * self.mask.index_select(0, group.tokens)
-
-    def forward(self, group: Group, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The output, and the narrow rows between the factors."""
-        out = group.times(rows, self.weight)
-        if self.a is None:
-            return out, None
-        narrow = group.times(self._dropped(group, rows), self.a)
-        return out.add_(group.times(narrow, self.b)), narrow
-
-    def input_grad(self, group: Group, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the input and of the narrow rows."""
-        rows_grad = group.times(grad, self.weight.mT)
-        if self.a is None:
-            return rows_grad, None
-        narrow_grad = group.times(grad, self.b.mT)
-        return rows_grad.add_(self._dropped(group, group.times(narrow_grad, self.a.mT))), narrow_grad
-
-    def write_grads(self, group: Any, rows: Tensor, narrow: Any, grad: Tensor, narrow_grad: Any) -> None:
-        for index, operands in enumerate([(grad, rows), (narrow_grad, self._dropped(group, rows)), (grad, narrow)]):
-            if (stack := self.grads[index]) is not None:
-                self.grads[index] = group.write_outer(*operands, stack)
-
-
-def _projections(
-    stacks: Sequence[Any], masks: Sequence[Tensor | None], grads: Sequence[Tensor | None] = ()
-) -> tuple[_Projection, _Projection]:
+def _projections(stacks: Sequence[Any], masks: Sequence[Tensor | None]) -> tuple[Projection, Projection]:
     """`stacks` has each projection's weight and then its two factors."""
-    stacks = [each if each is None or isinstance(each, Tensor) else QuantizedStack(each) for each in stacks]
-    return _Projection(stacks[:3], masks[0], grads[:3]), _Projection(stacks[3:], masks[1], grads[3:])
+    return Projection._make([*stacks[:3], masks[0]]), Projection._make([*stacks[3:], masks[1]])
+
+
+def _stack_grads(
+    group: Any, grads: list[Any], mask: Tensor | None, rows: Tensor, narrow: Any, grad: Tensor, narrow_grad: Any
+) -> list[Any]:
+    """The gradients of a stack and of its factors, with this group's part. Those that are not needed stay None."""
+    operands = (grad, rows, None), (narrow_grad, rows, mask), (grad, narrow, None)
+    return [
+        None if stack is None else group.write_outer(left, right, stack, own_mask)
+        for stack, (left, right, own_mask) in zip(grads, operands, strict=True)
+    ]
 
 
 def _zeros(groups: list[Group], like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -137,10 +119,8 @@ class _Experts(torch.autograd.Function):
         first, second = _projections(stacks, masks)
         total, flat_gates, saved = _zeros(groups, x, torch.promote_types(x.dtype, torch.float32)), gates.flatten(), []
         for group in groups:
-            both, first_narrow = first.forward(group, x.index_select(0, group.tokens))
-            gate, up = both.chunk(2, 1)
-            activation = F.silu(gate).mul_(up).mul_(group.gates(flat_gates).to(x.dtype))
-            out, second_narrow = second.forward(group, activation)
+            both, first_narrow = group.project(group.gather(x), first)
+            out, second_narrow = group.project(group.activate(both, group.gates(flat_gates)), second)
             total = group.add_by_token(out, total)
             saved += [(both, first_narrow, second_narrow)] if with_grad else []
         ctx.groups, ctx.quantized = groups, [None if isinstance(each, Tensor) else each for each in stacks]
@@ -157,24 +137,19 @@ class _Experts(torch.autograd.Function):
         stacks = [quantized or plain for quantized, plain in zip(ctx.quantized, rest[:6], strict=True)]
         wanted = zip(stacks, ctx.needs_input_grad[5:], strict=True)
         grads = [_zeros(groups, stack, stack.dtype) if needed else None for stack, needed in wanted]
-        first, second = _projections(stacks, masks, grads)
+        first, second = _projections(stacks, masks)
         x_grad, flat_gates = _zeros(groups, x, output_grads[0].dtype), gates.flatten()
         gates_grad = torch.empty_like(flat_gates)
         sizes = [len(group.tokens) for group in groups]
         saved = [[None] * len(groups) if joined is None else joined.split(sizes) for joined in saved]
         for group, both, first_narrow, second_narrow in zip(groups, *saved, strict=True):
-            out_grad, weights = total_grad.index_select(0, group.tokens), group.gates(flat_gates).to(x.dtype)
-            gate, up = both.chunk(2, 1)
-            gated = F.silu(gate)
-            activation = gated * up
-            activation_grad, narrow_grad = second.input_grad(group, out_grad)
-            gates_grad[group.choices] = (activation_grad * activation).sum(1, dtype=gates.dtype)[: len(group.choices)]
-            second.write_grads(group, activation.mul_(weights), second_narrow, out_grad, narrow_grad)
-            activation_grad *= weights
-            both_grad = torch.cat(
-                [torch.ops.aten.silu_backward(activation_grad * up, gate), gated.mul_(activation_grad)], 1
-            )
-            rows_grad, narrow_grad = first.input_grad(group, both_grad)
-            first.write_grads(group, x.index_select(0, group.tokens), first_narrow, both_grad, narrow_grad)
+            out_grad = group.gather(total_grad)
+            activation_grad, narrow_grad = group.project(out_grad, second, backward=True)
+            activation, both_grad, shares = group.activate_backward(both, group.gates(flat_gates), activation_grad)
+            gates_grad[group.choices] = shares[: len(group.choices)]
+            grads[3:] = _stack_grads(group, grads[3:], second.mask, activation, second_narrow, out_grad, narrow_grad)
+            rows_grad, narrow_grad = group.project(both_grad, first, backward=True)
+            rows = group.gather(x)
+            grads[:3] = _stack_grads(group, grads[:3], first.mask, rows, first_narrow, both_grad, narrow_grad)
             x_grad = group.add_by_token(rows_grad, x_grad)
-        return None, None, None, x_grad, gates_grad.view_as(gates), *first.grads, *second.grads
+        return None, None, None, x_grad, gates_grad.view_as(gates), *grads

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mla_moe.modeling.kernels.backends import accelerated_dequantize
+
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
 LARGEST = torch.finfo(FP8).max
@@ -35,6 +37,7 @@ class BlockScaled(NamedTuple):
     def expert(self, index: int | Tensor) -> "BlockScaled":
         return BlockScaled(self.values.view(torch.uint8)[index].view(FP8), self.scales[index], self.parts)
 
+    @accelerated_dequantize
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """Each element's product is taken in fp32, and then rounded to `dtype`."""
         values, scales, parts = self

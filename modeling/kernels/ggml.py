@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType, quants
 from torch import Tensor
 
-from mla_moe.modeling.kernels.backends import cpu_kernels
+from mla_moe.modeling.kernels.backends import accelerated_dequantize
 
 
 class BitField(NamedTuple):
@@ -101,10 +101,41 @@ class GgmlWeight(NamedTuple):
     def expert(self, index: int | Tensor) -> "GgmlWeight":
         return GgmlWeight(self.blocks[index], self.kind)
 
+    @accelerated_dequantize
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         if (layout := LAYOUTS.get(self.kind)) is None:
             values = quants.dequantize(self.blocks.cpu().numpy(), self.kind)
             return torch.from_numpy(values).to(self.blocks.device, dtype)
-        if (kernels := cpu_kernels(self.blocks)) and (out := kernels.dequantize(self, dtype)) is not None:
-            return out
         return _dequantized(self.blocks.reshape(-1, layout.size), layout).reshape(self.shape).to(dtype)
+
+
+def row_bytes(columns: int, kind: GGMLQuantizationType) -> int:
+    return quants.quant_shape_to_byte_shape((columns,), kind)[0]
+
+
+class MixedParts(NamedTuple):
+    """Parts of different types. Their rows differ in length, so they lie side by side, not one above the other."""
+
+    blocks: Tensor  # [..., outputs of a part, bytes in a row of each part]
+    kinds: tuple[GGMLQuantizationType, ...]
+
+    @property
+    def tensors(self) -> tuple[Tensor]:
+        return (self.blocks,)
+
+    @property
+    def shape(self) -> torch.Size:
+        *stack, rows, columns = self.parts()[0].shape
+        return torch.Size((*stack, rows * len(self.kinds), columns))
+
+    def parts(self) -> list[GgmlWeight]:
+        shares = [row_bytes(256, kind) for kind in self.kinds]  # every size of block divides 256
+        sizes = [self.blocks.shape[-1] * share // sum(shares) for share in shares]
+        return list(map(GgmlWeight, self.blocks.split_with_sizes(sizes, -1), self.kinds))
+
+    def expert(self, index: int | Tensor) -> "MixedParts":
+        return MixedParts(self.blocks[index], self.kinds)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        parts = (GgmlWeight(part.blocks.contiguous(), part.kind) for part in self.parts())
+        return torch.cat([part.dequantize(dtype) for part in parts], -2)

@@ -1,10 +1,11 @@
 """A batch's choices of expert in groups, and the matmuls on a group.
 
-A GPU takes all experts as one group. On a CPU each expert is a group of its own, whose rows then stay in the cache from
-the gather to the combine, unless there are so few rows that this gains less than its Python costs.
+The CPU's kernels and a GPU take all experts as one group. With torch on a CPU, each expert is a group of its own, whose
+rows then stay in the cache from the gather to the combine, unless they are so few that Python would cost more.
 """
 
-from typing import Literal, NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from mla_moe.modeling.kernels.backends import capability
 from mla_moe.modeling.kernels.matmul import CPU_HAS_BF16, matmul
-from mla_moe.modeling.kernels.weights import QuantizedWeight, Weight
+from mla_moe.modeling.kernels.weights import Weight
 
 SIDE_MULTIPLE = 8  # what `grouped_mm` needs of a matrix
 _FEW_ROWS = 16  # for each expert
@@ -21,29 +22,73 @@ _COST_OF_A_COPY = 3  # a gathered matrix is read, written and read again
 _MAX_COPIED_BYTES = 2**31
 
 
-class QuantizedStack(NamedTuple):
-    """Stands where a stack of matrices would. Only those that a group uses are dequantized."""
+class Projection(NamedTuple):
+    """A stack of matrices, with its optional LoRA factors and the dropout mask of their input."""
 
-    weight: QuantizedWeight
-    transposed: bool = False
-
-    @property
-    def mT(self) -> "QuantizedStack":
-        return self._replace(transposed=not self.transposed)
+    weight: Weight
+    a: Any
+    b: Any
+    mask: Tensor | None
 
 
-Stack = Tensor | QuantizedStack
-
-
-def _matrices(stack: Stack, index: int | Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Some of a stack's matrices, or with no index all of them."""
+def _matrices(stack: Weight, index: int | Tensor | None, dtype: torch.dtype, transposed: bool) -> Tensor:
+    """Some of a stack's matrices, or with no index all of them. Only those are dequantized."""
     if isinstance(stack, Tensor):
-        return (stack if index is None else stack[index]).to(dtype)
-    matrices = (stack.weight if index is None else stack.weight.expert(index)).dequantize(dtype)
-    return matrices.mT if stack.transposed else matrices
+        matrices = (stack if index is None else stack[index]).to(dtype)
+    else:
+        matrices = (stack if index is None else stack.expert(index)).dequantize(dtype)
+    return matrices.mT if transposed else matrices
 
 
-class OneExpert:
+class Group(ABC):
+    """Some choices, as rows, and the steps of the experts on them."""
+
+    tokens: Tensor  # of each row
+
+    @abstractmethod
+    def gates(self, flat_gates: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def times(self, rows: Tensor, stack: Weight, transposed: bool) -> Tensor:
+        """`F.linear` of each row with its expert's matrix."""
+
+    @abstractmethod
+    def add_by_token(self, rows: Tensor, total: Tensor) -> Tensor: ...
+
+    def gather(self, matrix: Tensor) -> Tensor:
+        return matrix.index_select(0, self.tokens)
+
+    def dropped(self, rows: Tensor, mask: Tensor | None) -> Tensor:
+        return rows if mask is None else rows * self.gather(mask)
+
+    def project(self, rows: Tensor, projection: Projection, backward: bool = False) -> tuple[Tensor, Tensor | None]:
+        """The output and the narrow rows between the factors, or going `backward`, the gradients of input and those."""
+        weight, a, b, mask = projection
+        out = self.times(rows, weight, backward)
+        if a is None:
+            return out, None
+        if backward:
+            narrow = self.times(rows, b, True)
+            return out.add_(self.dropped(self.times(narrow, a, True), mask)), narrow
+        narrow = self.times(self.dropped(rows, mask), a, False)
+        return out.add_(self.times(narrow, b, False)), narrow
+
+    def activate(self, both: Tensor, weights: Tensor) -> Tensor:
+        gate, up = both.chunk(2, 1)
+        return F.silu(gate).mul_(up).mul_(weights.to(both.dtype))
+
+    def activate_backward(self, both: Tensor, weights: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The activations again, and the gradients of `both` and `weights`. It overwrites `grad`."""
+        (gate, up), narrowed = both.chunk(2, 1), weights.to(both.dtype)
+        gated = F.silu(gate)
+        activation = gated * up
+        weights_grad = (grad * activation).sum(1, dtype=weights.dtype)
+        grad *= narrowed
+        both_grad = torch.cat([torch.ops.aten.silu_backward(grad * up, gate), gated.mul_(grad)], 1)
+        return activation.mul_(narrowed), both_grad, weights_grad
+
+
+class OneExpert(Group):
     """Its rows are padded, with a gate of zero, to one of eight counts per doubling: oneDNN compiles for each shape."""
 
     def __init__(self, expert: int, choices: Tensor, top_k: int) -> None:
@@ -54,20 +99,19 @@ class OneExpert:
     def gates(self, flat_gates: Tensor) -> Tensor:
         return F.pad(flat_gates.index_select(0, self.choices), (0, self.padding))[:, None]
 
-    def times(self, rows: Tensor, stack: Stack) -> Tensor:
-        """Each row times the transpose of its expert's matrix."""
-        return matmul(rows, _matrices(stack, self.expert, rows.dtype))
+    def times(self, rows: Tensor, stack: Weight, transposed: bool) -> Tensor:
+        return matmul(rows, _matrices(stack, self.expert, rows.dtype, transposed))
 
-    def write_outer(self, left: Tensor, right: Tensor, stack: Tensor) -> Tensor:
+    def write_outer(self, left: Tensor, right: Tensor, stack: Tensor, mask: Tensor | None = None) -> Tensor:
         """Set each expert's matrix to `left.T @ right` over its rows."""
-        stack[self.expert] = matmul(left.T, right.T)
+        stack[self.expert] = matmul(left.T, self.dropped(right, mask).T)
         return stack
 
     def add_by_token(self, rows: Tensor, total: Tensor) -> Tensor:
         return total.index_add_(0, self.tokens, rows.to(total.dtype))
 
 
-class AllExperts:
+class AllExperts(Group):
     """The same, for the only group that there is: so its results replace what they are given."""
 
     def __init__(self, ends: Tensor, choices: Tensor, top_k: int) -> None:
@@ -78,17 +122,17 @@ class AllExperts:
     def gates(self, flat_gates: Tensor) -> Tensor:
         return flat_gates.index_select(0, self.choices)[:, None]
 
-    def times(self, rows: Tensor, stack: Stack) -> Tensor:
-        return F.grouped_mm(rows, _matrices(stack, None, rows.dtype).mT, offs=self.ends)
+    def times(self, rows: Tensor, stack: Weight, transposed: bool) -> Tensor:
+        return F.grouped_mm(rows, _matrices(stack, None, rows.dtype, transposed).mT, offs=self.ends)
 
-    def write_outer(self, left: Tensor, right: Tensor, stack: Tensor) -> Tensor:
-        return F.grouped_mm(left.T, right, offs=self.ends)
+    def write_outer(self, left: Tensor, right: Tensor, stack: Tensor, mask: Tensor | None = None) -> Tensor:
+        return F.grouped_mm(left.T, self.dropped(right, mask), offs=self.ends)
 
     def add_by_token(self, rows: Tensor, total: Tensor) -> Tensor:
         return F.embedding_bag(self.rows_of_tokens, rows, mode="sum")  # a gather and a sum, without atomics
 
 
-class BatchedExperts:
+class BatchedExperts(Group):
     """A decode step's tokens in one `bmm`, which never makes the host wait. It has no backward pass.
 
     A few choices each get a copy of their expert. With more, every expert takes every token, and most rows are dropped.
@@ -106,15 +150,14 @@ class BatchedExperts:
     def gates(self, flat_gates: Tensor) -> Tensor:
         return flat_gates.new_zeros(len(self.tokens)).scatter_(0, self.rows_of_tokens.flatten(), flat_gates)[:, None]
 
-    def times(self, rows: Tensor, stack: Stack) -> Tensor:
-        matrices = _matrices(stack, self.index, rows.dtype)
+    def times(self, rows: Tensor, stack: Weight, transposed: bool) -> Tensor:
+        matrices = _matrices(stack, self.index, rows.dtype, transposed)
         return (rows.unflatten(0, (len(matrices), -1)) @ matrices.mT).flatten(0, 1)
 
     def add_by_token(self, rows: Tensor, total: Tensor) -> Tensor:
         return F.embedding_bag(self.rows_of_tokens, rows, mode="sum")
 
 
-Group = OneExpert | AllExperts | BatchedExperts
 Method = Literal["one by one", "grouped", "grouped on the host", "batched", "batched copies"]
 
 

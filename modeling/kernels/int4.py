@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mla_moe.modeling.kernels.backends import accelerated_dequantize
+
 GROUP = 32
 PER_WORD = 8
-_ZERO = 8
+ZERO = 8
 
 
 class Int4Weight(NamedTuple):
@@ -28,10 +30,11 @@ class Int4Weight(NamedTuple):
     def expert(self, index: int | Tensor) -> "Int4Weight":
         return Int4Weight(self.words[index], self.scales[index])
 
+    @accelerated_dequantize
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """Every float dtype holds the integers exactly, and a product in place is rounded once."""
         pairs = self.words.view(torch.uint8).to(torch.int16)
-        integers = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.int8).sub_(_ZERO)
+        integers = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.int8).sub_(ZERO)
         return integers.to(dtype).unflatten(-1, (-1, GROUP)).mul_(self.scales[..., None]).flatten(-2)
 
 
@@ -39,5 +42,5 @@ def quantize(matrix: Tensor, scale_dtype: torch.dtype) -> Int4Weight:
     """Round to nearest. As in compressed-tensors, the 15 steps span a group's peak and its negative."""
     groups = matrix.float().unflatten(-1, (-1, GROUP))
     scales = (groups.abs().amax(-1) / 7.5).to(scale_dtype).clamp_(min=torch.finfo(scale_dtype).tiny)
-    nibbles = (groups / scales[..., None]).round_().add_(_ZERO).clamp_(0, 15).to(torch.uint8).flatten(-2)
+    nibbles = (groups / scales[..., None]).round_().add_(ZERO).clamp_(0, 15).to(torch.uint8).flatten(-2)
     return Int4Weight((nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(torch.int32), scales)

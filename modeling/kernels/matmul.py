@@ -1,5 +1,7 @@
 """Matmuls over many tokens, by the fastest routine that torch has for the CPU at hand."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,12 +30,22 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
+def _in_huge_pages(allocate: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+    """A large tensor on the CPU. NumPy asks for huge pages, while torch would fault on every small one."""
+    size = math.prod(shape) * dtype.itemsize
+    return torch.from_numpy(allocate(size, np.uint8)).view(dtype).view(shape) if size >= _FRESH_PAGES_BYTES else None
+
+
 def zeros_like(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Where a large product accumulates. NumPy asks for huge pages, while torch would fault on every small one."""
-    size = like.numel() * dtype.itemsize
-    if like.is_cpu and size >= _FRESH_PAGES_BYTES:
-        return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(like.shape)
-    return like.new_zeros(like.shape, dtype=dtype)
+    """Where a large product accumulates."""
+    out = _in_huge_pages(np.zeros, like.shape, dtype) if like.is_cpu else None
+    return like.new_zeros(like.shape, dtype=dtype) if out is None else out
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Where a CPU kernel writes."""
+    out = _in_huge_pages(np.empty, shape, dtype)
+    return torch.empty(shape, dtype=dtype, device="cpu") if out is None else out
 
 
 def matmul(x: Tensor, weight: Weight) -> Tensor:

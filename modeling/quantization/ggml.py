@@ -6,46 +6,14 @@ They come only from GGUF files, where each tensor has a type of its own. So each
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
-from gguf import GGMLQuantizationType, quants
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from mla_moe.modeling.kernels.ggml import GgmlWeight
+from mla_moe.modeling.kernels.ggml import GgmlWeight, MixedParts, row_bytes
 from mla_moe.modeling.quantization.interface import WeightFormat
-
-
-def row_bytes(columns: int, kind: GGMLQuantizationType) -> int:
-    return quants.quant_shape_to_byte_shape((columns,), kind)[0]
-
-
-class MixedParts(NamedTuple):
-    """Parts of different types. Their rows differ in length, so they lie side by side, not one above the other."""
-
-    blocks: Tensor  # [..., outputs of a part, bytes in a row of each part]
-    kinds: tuple[GGMLQuantizationType, ...]
-
-    @property
-    def tensors(self) -> tuple[Tensor]:
-        return (self.blocks,)
-
-    @property
-    def shape(self) -> torch.Size:
-        *stack, rows, columns = self.parts()[0].shape
-        return torch.Size((*stack, rows * len(self.kinds), columns))
-
-    def parts(self) -> list[GgmlWeight]:
-        shares = [row_bytes(256, kind) for kind in self.kinds]  # every size of block divides 256
-        sizes = [self.blocks.shape[-1] * share // sum(shares) for share in shares]
-        return list(map(GgmlWeight, self.blocks.split_with_sizes(sizes, -1), self.kinds))
-
-    def expert(self, index: int | Tensor) -> "MixedParts":
-        return MixedParts(self.blocks[index], self.kinds)
-
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
-        parts = (GgmlWeight(part.blocks.contiguous(), part.kind) for part in self.parts())
-        return torch.cat([part.dequantize(dtype) for part in parts], -2)
 
 
 def _only_in_gguf(*_: Any) -> NoReturn:

@@ -8,11 +8,13 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from gguf import GGMLQuantizationType as Kind
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from mla_moe.modeling.kernels import cuda
+from mla_moe.modeling.kernels import cuda, fp8, int4
 from mla_moe.modeling.kernels.experts import LowRank
+from mla_moe.modeling.kernels.ggml import GgmlWeight, row_bytes
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
 from mla_moe.modeling.kernels.routing import RoutingRule
 
@@ -42,6 +44,16 @@ def decode():
     cuda.latent_attention(half(1, 2, 16, 192), half(99, 512), half(99, 64), up, paged, 0.1)
 
 
+@torch.no_grad()
+def decode_quantized():
+    """Between them, the two types of block have every kind of field."""
+    blocks = (
+        GgmlWeight(torch.zeros(8, row_bytes(256, kind), dtype=torch.uint8), kind) for kind in (Kind.Q5_K, Kind.Q6_K)
+    )
+    for weight in (fp8.quantize(half(8, 256)), int4.quantize(half(8, 256), torch.bfloat16), *blocks):
+        assert cuda.linear(half(1, 256), weight, None) is not None
+
+
 def train():
     gates, chosen = torch.rand(9, 3).topk(2)
     experts = half(9, 384), chosen, gates, half(3, 512, 384), half(3, 384, 256)
@@ -56,4 +68,5 @@ answers = {"get_current_target": lambda: target, "get_current_device": lambda: 0
 triton.runtime.driver.set_active(SimpleNamespace(**answers))
 JITFunction.run = compile_instead
 decode()
+decode_quantized()
 train()

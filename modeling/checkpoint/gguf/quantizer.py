@@ -17,8 +17,9 @@ from mla_moe.modeling.checkpoint.loading import Pending, add_own_copy
 from mla_moe.modeling.checkpoint.quantizer import Quantizer, quantized_modules
 from mla_moe.modeling.checkpoint.reader import missing_tensors_error
 from mla_moe.modeling.compat.transformers_internals import has_loaded_adapter
+from mla_moe.modeling.kernels.ggml import MixedParts
 from mla_moe.modeling.moe import Router
-from mla_moe.modeling.quantization.ggml import Ggml, MixedParts
+from mla_moe.modeling.quantization.ggml import Ggml
 from mla_moe.modeling.quantization.modules import QuantizableModule, how_to_dequantize, quantizable
 
 logger = logging.getLogger(__name__)

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from mla_moe.modeling.kernels.cpu import buffers, simd
+from mla_moe.modeling.kernels.cpu.dequantizing import dequantization
 from mla_moe.modeling.kernels.cpu.emitter import LANES
 from mla_moe.modeling.kernels.cpu.flash import KEY_BLOCK, MASKED, attend
-from mla_moe.modeling.kernels.cpu.ggml_operands import dequantization
 from mla_moe.modeling.kernels.cpu.matmul import ROW_BLOCK, gemm, sums_buffer, task_range, token_block
-from mla_moe.modeling.kernels.cpu.operands import activations, is_plain, is_unpackable, readable, task_count, weights
+from mla_moe.modeling.kernels.cpu.operands import activations, is_plain, readable, task_count, weights
 from mla_moe.modeling.kernels.cpu.stages import Stage, helper
 from mla_moe.modeling.kernels.cpu.tape import launch, output, scratch
 from mla_moe.modeling.kernels.cpu.tiles import prefetch_row, row_has_nan
-from mla_moe.modeling.kernels.fp8 import BLOCK
-from mla_moe.modeling.kernels.ggml import GgmlWeight
+from mla_moe.modeling.kernels.fp8 import BLOCK, BlockScaled
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
 from mla_moe.modeling.kernels.weights import Weight
 
@@ -248,10 +247,12 @@ def latent_attention(
     if not (query.numel() and is_plain(latent, dtype) and is_plain(rope_key, dtype) and rope <= width and scale > 0):
         return None
     per_head, dequantizing = up_projection.shape[0] // heads, []
-    # Absorbing sums over the rows, which integer products cannot: each row has its own scales.
-    if isinstance(up_projection, GgmlWeight) and rank and is_unpackable(up_projection, (heads * per_head, rank)):
+    # Absorbing sums over the rows, and in these formats each row has its own scales.
+    if not isinstance(up_projection, Tensor | BlockScaled):
         plain = scratch("up projection", (heads * per_head, rank), dtype)
-        dequantizing, up_projection = [dequantization(up_projection, plain)], plain
+        if (call := dequantization(up_projection, plain)) is None:
+            return None
+        dequantizing, up_projection = [call], plain
     rows, up = activations(query, width), weights(up_projection, dtype, (heads * per_head, rank))
     cached, value_width = _cache_args(latent, rope_key, metadata.slots, batch), per_head - (width - rope)
     if rows is None or up is None or cached is None or value_width < 1:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mla_moe.modeling.kernels.cpu.emitter import I8, I64, Emitter, lowered
+from mla_moe.modeling.kernels.cpu.emitter import HAS_BF16_DOT, I8, I64, Emitter, lowered
+from mla_moe.modeling.kernels.cpu.stages import ELEMENTS
 
 _LINE = 64
 
@@ -50,16 +52,38 @@ def zeros_like(_: Any, rows: Any, columns: Any, like: Any) -> Any:
 
 
 @intrinsic
+def empty_operand(_: Any, rows: Any, columns: Any, like: Any) -> Any:
+    """Room for values of `like`, in the type that the CPU multiplies: bf16 where it can, or else fp32."""
+    return _allocated(like.dtype if HAS_BF16_DOT else types.float32, [like], zeroed=False)
+
+
+def _viewed(matrix: Any, element: Any, *more: Any) -> Any:
+    result = matrix.copy(dtype=element)
+
+    def emit(e: Emitter, source: Any, *_: Any) -> Any:
+        (rows, columns), builder = cgutils.unpack_tuple(e.builder, source.shape), e.builder
+        columns = builder.udiv(builder.mul(columns, I64(matrix.dtype.bitwidth)), I64(element.bitwidth))
+        viewed = e.matrix(
+            result, source.data, [rows, columns], builder.extract_value(source.strides, 0), source.meminfo
+        )
+        e.context.nrt.incref(builder, result, viewed)
+        return viewed
+
+    return lowered(result, [matrix, *more], emit)
+
+
+@intrinsic
 def as_words(_: Any, matrix: Any) -> Any:
     """View `matrix` as 32-bit words: a bf16 matrix, of even width, becomes pairs."""
-    paired = matrix.dtype == types.uint16
-    result = matrix.copy(dtype=types.uint32) if paired else matrix
+    return _viewed(matrix, types.uint32 if matrix.dtype == types.uint16 else matrix.dtype)
 
-    def emit(e: Emitter, source: Any) -> Any:
-        rows, columns = cgutils.unpack_tuple(e.builder, source.shape)
-        shape, stride = [rows, e.builder.udiv(columns, I64(1 + paired))], e.builder.extract_value(source.strides, 0)
-        words = e.matrix(result, source.data, shape, stride, source.meminfo)
-        e.context.nrt.incref(e.builder, result, words)
-        return words
 
-    return lowered(result, [matrix], emit)
+@intrinsic
+def reinterpret(_: Any, matrix: Any, kind: Any) -> Any:
+    """The same bytes, as elements of a NumPy type, of an `element`, or of another matrix."""
+    return _viewed(matrix, kind.dtype, kind)
+
+
+def element(dtype: torch.dtype) -> Any:
+    """An argument that has a stage compiled for one type of element."""
+    return types.NumberClass(ELEMENTS[dtype])

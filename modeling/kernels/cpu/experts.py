@@ -18,7 +18,15 @@ from mla_moe.modeling.kernels.cpu.matmul import (
     token_block,
     token_limit,
 )
-from mla_moe.modeling.kernels.cpu.operands import DTYPES, Matrix, activations, readable, task_count, weights
+from mla_moe.modeling.kernels.cpu.operands import (
+    DTYPES,
+    Matrix,
+    activations,
+    gate_and_up,
+    readable,
+    task_count,
+    weights,
+)
 from mla_moe.modeling.kernels.cpu.stages import Stage, helper
 from mla_moe.modeling.kernels.cpu.tape import launch, output, scratch
 from mla_moe.modeling.kernels.experts import LowRank
@@ -66,7 +74,7 @@ def _expert_matmul(
     x: np.ndarray, stack: np.ndarray, scales: Any, index: int, rows: int, first: int, last: int, sums: np.ndarray
 ) -> None:
     """`gemm` with matrix `index` of a stack of matrices that have `rows` rows each."""
-    gemm(x, stack[index * rows : (index + 1) * rows], scales_of(scales, index, rows), first, last, sums)
+    gemm(x, stack[index * rows : (index + 1) * rows], scales_of(stack, scales, index, rows), first, last, sums)
 
 
 @helper
@@ -123,9 +131,9 @@ def _activate(
             for row in range(max(0, first - group * width), stop, ROW_BLOCK):
                 row_end = min(stop, row + ROW_BLOCK)
                 _expert_matmul(own, gate, gate_scales, expert * parts, width, row, row_end, gate_out)
-                _add_lora(lora_own, a, b, expert, expert * parts, width, row, row_end, gate_out)
+                _add_lora(lora_own, a, b, expert, 2 * expert, width, row, row_end, gate_out)
                 _expert_matmul(own, up, up_scales, (expert + 1) * parts - 1, width, row, row_end, up_out)
-                _add_lora(lora_own, a, b, expert, (expert + 1) * parts - 1, width, row, row_end, up_out)
+                _add_lora(lora_own, a, b, expert, 2 * expert + 1, width, row, row_end, up_out)
                 target = out[choice:, row:row_end]
                 for token in range(len(own)):
                     for column in range(0, row_end - row, LANES):
@@ -180,17 +188,17 @@ def _project_down(
 def _experts(
     x: Tensor,
     routing: tuple[Tensor, Tensor] | None,
-    matrices: tuple[Matrix, Matrix, Matrix],
+    gate_up: tuple[Matrix, Matrix, int],
+    down: Matrix,
     loras: tuple[_Lora, _Lora],
     shape: tuple[int, ...],
     width: int,
 ) -> Tensor:
-    gate, up, down = matrices
-    hidden = shape[-1]
+    (gate, up, parts), hidden = gate_up, shape[-1]
     out, tokens = output(shape, x.dtype), x.numel() // hidden
     if not tokens:
         return out
-    experts, choices, parts = (1, tokens, 1) if routing is None else (len(down[0]), routing[0].numel(), 2)
+    experts, choices = (1, tokens) if routing is None else (len(down[0]), routing[0].numel())
     groups, order = scratch("groups", (experts, 3), torch.int64), scratch("order", (choices,), torch.int64)
     activated, work = scratch("activated", (choices, width), x.dtype), choices * hidden * width
     gates = scratch("gates", (tokens, 1), torch.float32) if routing is None else routing[1]
@@ -217,7 +225,7 @@ def swiglu(x: Tensor, gate: Weight, up: Weight, down: Weight) -> Tensor | None:
         return None
     if isinstance(gate, GgmlWeight) != isinstance(up, GgmlWeight):  # they share their input
         return None
-    return _experts(rows, None, (gates, ups, downs), (_NO_LORA, _NO_LORA), x.shape, width)
+    return _experts(rows, None, (gates, ups, 1), downs, (_NO_LORA, _NO_LORA), x.shape, width)
 
 
 def _factors(lora: LowRank | None, experts: int, outputs: int, inputs: int) -> _Lora | None:
@@ -242,15 +250,15 @@ def adapted_experts(
     down_change: LowRank | None,
 ) -> Tensor | None:
     (tokens, top_k), (experts, hidden, width) = chosen.shape, down.shape
-    stack = weights(gate_up, x.dtype, (experts, 2 * width, hidden), parts=2)
+    stack = gate_and_up(gate_up, x.dtype, (experts, width, hidden))
     rows, downs = activations(x, hidden), weights(down, x.dtype, (experts, hidden, width))
     if rows is None or stack is None or downs is None or x.shape != (tokens, hidden) or gates.shape != chosen.shape:
         return None
     if not (width and top_k and readable(torch.int64, chosen) and readable(torch.float32, gates)):
         return None
-    if tokens * top_k > experts * token_limit(x.dtype, stack[0].dtype):
+    if tokens * top_k > experts * token_limit(x.dtype, stack[0][0].dtype):
         return None
     first, second = _factors(gate_up_change, experts, 2 * width, hidden), _factors(down_change, experts, hidden, width)
     if first is None or second is None:
         return None
-    return _experts(rows, (chosen, gates), (stack, stack, downs), (first, second), x.shape, width)
+    return _experts(rows, (chosen, gates), stack, downs, (first, second), x.shape, width)

@@ -20,6 +20,7 @@ ROW_BLOCK = 384  # a multiple of the tile's side and of the vector's lanes
 _PREFETCH_BYTES = 4096
 _TOKEN_BLOCK_BYTES = 256 * 1024  # stays in the L2 cache while the weights stream past
 _MAX_TOKEN_BLOCK = 96
+_MAX_INT4_TOKENS = 16
 
 _one, _two, _few = (dot_tile(tokens, SIDE, streaming=True) for tokens in (1, 2, SIDE))
 _many = dot_tile(SIDE, SIDE, streaming=False)
@@ -30,6 +31,8 @@ def token_limit(dtype: torch.dtype, stored: torch.dtype) -> float:
     """Beyond this many tokens for each weight, which is `stored` in that type, torch's matmul is faster."""
     if stored is torch.uint8:
         return float("inf")
+    if stored is torch.int32:  # int4 is dequantized again for each tile of tokens
+        return _MAX_INT4_TOKENS
     capabilities = torch.cpu.get_capabilities()
     if dtype is torch.bfloat16 and (capabilities.get("amx_bf16") or capabilities.get("bf16")):
         return 128 if stored is FP8 else 12  # matrix instructions, which the tiles lack
@@ -58,13 +61,13 @@ def sums_buffer(tokens: int) -> np.ndarray:
 def gemm(x: np.ndarray, weight: np.ndarray, scales: Any, first: int, last: int, sums: np.ndarray) -> None:
     """`sums[:len(x), :last - first] = x @ weight[first:last].T`, for at most `ROW_BLOCK` rows. Only stages can call it.
 
-    `scales` is None, an FP8 weight's, or for llama.cpp's blocks the address of their format's own `gemm`.
+    `scales` is None, those of FP8 or int4, or for llama.cpp's blocks the address of their format's own `gemm`.
     """
     raise NotImplementedError
 
 
-def scales_of(scales: Any, index: int, rows: int) -> Any:
-    """The `scales` of matrix `index` of a stack of matrices that have `rows` rows each. Only stages can call it."""
+def scales_of(stack: np.ndarray, scales: Any, index: int, rows: int) -> Any:
+    """The `scales` of matrix `index` of a `stack` of matrices that have `rows` rows each. Only stages can call it."""
     raise NotImplementedError
 
 
@@ -76,10 +79,11 @@ def _gemm_for(x: Any, weight: Any, scales: Any, first: Any, last: Any, sums: Any
 
 
 @overload(scales_of, strict=False, jit_options=HELPER_OPTIONS)
-def _scales_for(scales: Any, index: Any, rows: Any) -> Any:
+def _scales_for(stack: Any, scales: Any, index: Any, rows: Any) -> Any:
     if isinstance(scales, types.Array):
-        return lambda scales, index, rows: scales[index * -(-rows // BLOCK) :]
-    return lambda scales, index, rows: scales
+        block = BLOCK if stack.dtype == types.int8 else 1
+        return lambda stack, scales, index, rows: scales[index * -(-rows // block) :]
+    return lambda stack, scales, index, rows: scales
 
 
 def _float_gemm(x: np.ndarray, weight: np.ndarray, scales: Any, first: int, last: int, sums: np.ndarray) -> None:

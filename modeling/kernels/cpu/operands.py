@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from mla_moe.modeling.kernels.cpu.ggml_matmul import gemm_address
 from mla_moe.modeling.kernels.fp8 import FP8, BlockScaled, scales_shape
-from mla_moe.modeling.kernels.ggml import LAYOUTS, GgmlWeight
+from mla_moe.modeling.kernels.ggml import LAYOUTS, GgmlWeight, MixedParts
+from mla_moe.modeling.kernels.int4 import GROUP, Int4Weight
 from mla_moe.modeling.kernels.weights import Weight
 
 DTYPES = (torch.float32, torch.bfloat16)
@@ -36,8 +37,9 @@ def activations(x: Tensor, width: int) -> Tensor | None:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def is_unpackable(weight: GgmlWeight, shape: tuple[int, ...]) -> bool:
-    return weight.kind in LAYOUTS and readable(torch.uint8, weight.blocks) and weight.shape == shape
+def _blocks(weight: GgmlWeight, shape: tuple[int, ...]) -> Matrix | None:
+    fits = weight.kind in LAYOUTS and is_plain(weight.blocks, torch.uint8) and weight.shape == shape
+    return (weight.blocks, gemm_address(weight.kind)) if fits else None
 
 
 def weights(weight: Weight, dtype: torch.dtype, shape: tuple[int, ...], parts: int = 1) -> Matrix | None:
@@ -48,12 +50,29 @@ def weights(weight: Weight, dtype: torch.dtype, shape: tuple[int, ...], parts: i
     if isinstance(weight, Tensor):
         return (weight, None) if weight.shape == shape and readable(dtype, weight) else None
     if isinstance(weight, GgmlWeight):
-        return (weight.blocks, gemm_address(weight.kind)) if is_unpackable(weight, shape) else None
+        return _blocks(weight, shape) if weight.blocks.is_contiguous() else None
+    if isinstance(weight, Int4Weight):
+        (words, scales), groups = weight, (*shape[:-1], shape[-1] / GROUP)
+        fits = weight.shape == shape and scales.shape == groups and scales.dtype in DTYPES
+        return weight if fits and readable(torch.int32, words) and readable(scales.dtype, scales) else None
     if not isinstance(weight, BlockScaled):
         return None
     values, scales = weight.tensors
     fits = values.shape == shape and scales.shape == scales_shape(shape, parts)
     return (values, scales) if fits and readable(FP8, values) and readable(torch.float32, scales) else None
+
+
+def gate_and_up(stack: Weight, dtype: torch.dtype, shape: tuple[int, int, int]) -> tuple[Matrix, Matrix, int] | None:
+    """The experts' gates and ups, which each have this `shape`, and how many of the two are in each stack."""
+    experts, width, hidden = shape
+    if not isinstance(stack, MixedParts):
+        both = weights(stack, dtype, (experts, 2 * width, hidden), parts=2)
+        return both and (both, both, 2)
+    if not stack.blocks.is_contiguous():
+        return None
+    parts = MixedParts(stack.blocks.flatten(0, 1), stack.kinds).parts()
+    gate, up = (_blocks(part, (experts * width, hidden)) for part in parts)
+    return gate and up and (gate, up, 1)
 
 
 def task_count(work: int, most: int, streamed: bool = False) -> int:

@@ -20,7 +20,7 @@ from torch import Tensor
 from mla_moe.modeling.kernels.cpu.compiling import compile_cached
 from mla_moe.modeling.kernels.cpu.emitter import I64, Emitter, lowered
 
-_ELEMENTS = {
+ELEMENTS = {
     torch.float32: types.float32,
     torch.bfloat16: types.uint16,
     torch.float8_e4m3fn: types.int8,
@@ -31,7 +31,7 @@ _ELEMENTS = {
 }
 # Each kind of argument's Numba type, and its packing.
 _KINDS: dict[Any, tuple[Any, str]] = {
-    **{dtype: (types.Array(element, 2, "A"), "4q") for dtype, element in _ELEMENTS.items()},
+    **{dtype: (types.Array(element, 2, "A"), "4q") for dtype, element in ELEMENTS.items()},
     int: (types.int64, "q"),
     bool: (types.int64, "q"),
     float: (types.float64, "d"),

@@ -12,7 +12,20 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mla_moe.modeling.kernels.cpu.emitter import FLOATS, HAS_BF16_DOT, I8, I32, I64, LANES, Emitter, lowered
+from mla_moe.modeling.kernels import int4
+from mla_moe.modeling.kernels.cpu.emitter import (
+    FLOATS,
+    HAS_BF16_DOT,
+    I8,
+    I32,
+    I64,
+    LANES,
+    WORDS,
+    Emitter,
+    constant,
+    lowered,
+    vector,
+)
 from mla_moe.modeling.kernels.fp8 import BLOCK
 
 _STREAM_AHEAD_BYTES = 1024
@@ -87,9 +100,11 @@ class _NanScan:
 
 @intrinsic
 def row_has_nan(_: Any, matrix: Any, row: Any) -> Any:
-    """Whether a row of an FP8 matrix holds a NaN."""
+    """Whether a matrix is FP8, and this row holds a NaN."""
 
     def emit(e: Emitter, matrix: Any, row: Any) -> Any:
+        if matrix.data.type.pointee != I8:
+            return cgutils.false_bit
         scan, width = _NanScan(e), e.builder.extract_value(matrix.shape, 1)
         _in_steps(e, I64(0), width, scan.count, False, partial(scan.read, matrix, row))
         return scan.found()
@@ -97,18 +112,40 @@ def row_has_nan(_: Any, matrix: Any, row: Any) -> Any:
     return lowered(types.boolean, [matrix, row], emit)
 
 
+def _int4_scale(e: Emitter, scales: Any, row: Any, column: Any) -> Any:
+    return e.to_fp32(e.splat(e.builder.load(e.address(scales, row, e.builder.udiv(column, I64(int4.GROUP))))))
+
+
+def _int4_values(e: Emitter, words: Any, row: Any, column: Any, scale: Any) -> Any:
+    builder, places = e.builder, [divmod(lane, int4.PER_WORD) for lane in range(LANES)]
+    stored = e.read(words, row, builder.udiv(column, I64(int4.PER_WORD)), LANES // int4.PER_WORD, full=True)
+    shifted = builder.lshr(e.shuffle(stored, stored, [word for word, _ in places]), WORDS([4 * at for _, at in places]))
+    nibbles = builder.sitofp(builder.and_(shifted, constant(15)), FLOATS)
+    return e.multiply_add(nibbles, scale, builder.fmul(scale, constant(-float(int4.ZERO))))
+
+
+@intrinsic
+def load_int4(_: Any, words: Any, scales: Any, row: Any, column: Any) -> Any:
+    """A vector of an int4 matrix's weights. `column` is a multiple of its length."""
+
+    def emit(e: Emitter, words: Any, scales: Any, row: Any, column: Any) -> Any:
+        return _int4_values(e, words, row, column, _int4_scale(e, scales, row, column))
+
+    return lowered(vector, [words, scales, types.int64, types.int64], emit)
+
+
 def dot_tile(tokens: int, rows: int, streaming: bool) -> Callable[..., bool]:
     """`out[token + i, column + j] = x[token + i] . weight[row + j]`, for `tokens` values of i and `rows` of j.
 
     With few tokens, memory is the limit, and it is read fastest as several long streams. So in a `streaming` tile j
     goes in steps of `extra`. Otherwise j goes in steps of one, and row `extra` is fetched meanwhile. `out` is fp32,
-    with room for the whole tile and for four columns. `scales` is None, or an FP8 weight's. Returns whether its rows
-    hold an FP8 NaN, which only a `streaming` tile looks for.
+    with room for the whole tile and for four columns. `scales` is None, or those of FP8 or int4. Returns whether its
+    rows hold an FP8 NaN, which only a `streaming` tile looks for.
     """
 
     @intrinsic
     def tile(_: Any, x: Any, token: Any, weight: Any, scales: Any, row: Any, extra: Any, out: Any, column: Any) -> Any:
-        is_fp8 = scales != types.none
+        is_fp8, is_int4 = weight.dtype == types.int8, weight.dtype == types.int32
         paired = x.dtype == types.uint16 and (HAS_BF16_DOT if is_fp8 else weight.dtype == types.uint16)
         step, ahead = 2 * LANES if paired else LANES, _STREAM_AHEAD_BYTES * 8 // weight.dtype.bitwidth
 
@@ -122,9 +159,19 @@ def dot_tile(tokens: int, rows: int, streaming: bool) -> Callable[..., bool]:
                 stored = (e.read(matrix, at_row, at, step, full) for at_row in at_rows)
                 return [e.to_bf16_pairs(each) if paired else e.to_fp32(each) for each in stored]
 
-            def add(sums: _Accumulators, at: Any, full: bool) -> None:
+            def fetch(at: Any) -> None:
                 for place in [(own, e.offset(at, ahead)) for own in weight_rows] if streaming else [(extra, at)]:
                     prefetch(e, weight, *place)
+
+            def add_int4_group(start: Any, _: bool) -> None:
+                fetch(builder.udiv(start, I64(int4.PER_WORD)))
+                factors = [(own, _int4_scale(e, scales, own, start)) for own in weight_rows]
+                for at in (e.offset(start, by) for by in range(0, int4.GROUP, LANES)):
+                    values = [_int4_values(e, weight, own, at, factor) for own, factor in factors]
+                    sums.accumulate(operands(x, x_rows, at, True), values)
+
+            def add(sums: _Accumulators, at: Any, full: bool) -> None:
+                fetch(at)
                 sums.accumulate(operands(x, x_rows, at, full), operands(weight, weight_rows, at, full))
 
             def add_block(at: Any, full: bool) -> None:
@@ -138,7 +185,12 @@ def dot_tile(tokens: int, rows: int, streaming: bool) -> Callable[..., bool]:
                 sums.add_scaled(block.values(), [e.splat(builder.load(place)) for place in places] * tokens)
 
             width = builder.extract_value(weight.shape, 1)
-            _in_steps(e, I64(0), width, BLOCK if is_fp8 else step, False, add_block if is_fp8 else partial(add, sums))
+            if is_int4:
+                _in_steps(e, I64(0), builder.mul(width, I64(int4.PER_WORD)), int4.GROUP, True, add_int4_group)
+            elif is_fp8:
+                _in_steps(e, I64(0), width, BLOCK, False, add_block)
+            else:
+                _in_steps(e, I64(0), width, step, False, partial(add, sums))
             totals = sums.values()
             for index in range(tokens):
                 own, out_row = e.lane_sums(totals[index * rows : (index + 1) * rows]), e.offset(token, index)

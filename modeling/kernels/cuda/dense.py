@@ -5,21 +5,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mla_moe.modeling.kernels.cuda.gemv import project, readable
+from mla_moe.modeling.kernels.cuda.formats import matrix_of, readable
+from mla_moe.modeling.kernels.cuda.gemv import project
 from mla_moe.modeling.kernels.weights import Weight
 
 _MAX_NORM_WIDTH = 16384
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor | None:
-    if not isinstance(weight, Tensor):
-        return None
-    outputs, inputs = weight.shape
-    if not weight.numel() or not x.numel() == x.shape[-1] == inputs or not readable(x, x, weight):
+    outputs, inputs = shape = weight.shape
+    if not x.numel() == x.shape[-1] == inputs or (matrix := matrix_of(weight, x, shape)) is None:
         return None
     if bias is not None and not (readable(x, bias) and bias.shape == (outputs,)):
         return None
-    return project(x, weight, bias, x.dtype)
+    return project(x, matrix, bias, x.dtype)
 
 
 @triton.jit

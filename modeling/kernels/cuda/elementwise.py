@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mla_moe.modeling.kernels.cuda.gemv import readable
+from mla_moe.modeling.kernels.cuda.formats import readable
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
 
 

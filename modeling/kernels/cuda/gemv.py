@@ -3,20 +3,11 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from mla_moe.modeling.kernels.cuda.formats import Matrix, load_tile
+
 _MAX_BLOCK = 512
-
-
-def readable(like: Tensor, *tensors: Tensor) -> bool:
-    """Whether each tensor is plain, contiguous memory with the device and the floating dtype of `like`."""
-    return like.dtype in DTYPES and all(
-        type(tensor) in (Tensor, nn.Parameter)
-        and (tensor.dtype, tensor.device) == (like.dtype, like.device)
-        and tensor.is_contiguous()
-        for tensor in tensors
-    )
 
 
 def tiling(columns: int) -> dict[str, int]:
@@ -27,40 +18,48 @@ def tiling(columns: int) -> dict[str, int]:
 
 @triton.jit
 def partial_dots(
-    x: tl.tensor, weight: tl.tensor, rows: tl.tensor, row_count: int, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    FORM: tl.constexpr,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK] partial sums of `weight[rows] @ x`. The caller adds them up, after any further terms."""
+    """[rows, BLOCK] partial sums of `stack[matrix, rows] @ x`. The caller adds them up, after any further terms."""
     sums = tl.zeros([rows.shape[0], BLOCK], tl.float32)
-    for start in tl.static_range(0, COLUMNS, BLOCK):
+    for start in tl.static_range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        inside = columns < COLUMNS
-        places = weight + rows[:, None].to(tl.int64) * COLUMNS + columns[None, :]
-        tile = tl.load(places, (rows[:, None] < row_count) & inside[None, :], 0.0, eviction_policy="evict_first")
-        sums += tile.to(tl.float32) * tl.load(x + columns, inside, 0.0).to(tl.float32)[None, :]
+        tile = load_tile(values, scales, FORM, matrix, rows[:, None], columns[None, :], HEIGHT, WIDTH)
+        sums += tile * tl.load(x + columns, columns < WIDTH, 0.0).to(tl.float32)[None, :]
     return sums
 
 
 @triton.jit
 def _project(
     x: tl.tensor,
-    weight: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    FORM: tl.constexpr,
     bias: tl.tensor,
     out: tl.tensor,
-    outputs: int,
+    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     rows, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    sums = tl.sum(partial_dots(x + token * INPUTS, weight, rows, outputs, INPUTS, BLOCK), 1)
+    sums = tl.sum(partial_dots(x + token * INPUTS, values, scales, FORM, 0, rows, OUTPUTS, INPUTS, BLOCK), 1)
     if bias is not None:
-        sums += tl.load(bias + rows, rows < outputs).to(tl.float32)
-    tl.store(out + token * outputs + rows, sums, rows < outputs)
+        sums += tl.load(bias + rows, rows < OUTPUTS).to(tl.float32)
+    tl.store(out + token * OUTPUTS + rows, sums, rows < OUTPUTS)
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def project(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x @ weight.T + bias`, reading the weight once for each token."""
-    outputs, inputs = weight.shape
+    outputs, inputs = len(weight.values), x.shape[-1]
     out, tiles = x.new_empty((*x.shape[:-1], outputs), dtype=dtype), tiling(inputs)
-    _project[triton.cdiv(outputs, tiles["ROWS"]), x.numel() // inputs](x, weight, bias, out, outputs, inputs, **tiles)
+    _project[triton.cdiv(outputs, tiles["ROWS"]), x.numel() // inputs](x, *weight, bias, out, outputs, inputs, **tiles)
     return out

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mla_moe.modeling.kernels.cuda.elementwise import has_slot_table
-from mla_moe.modeling.kernels.cuda.gemv import readable
+from mla_moe.modeling.kernels.cuda.formats import readable
 from mla_moe.modeling.kernels.matmul import compute_dtype
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
 from mla_moe.modeling.kernels.weights import Weight

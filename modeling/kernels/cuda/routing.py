@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mla_moe.modeling.kernels.cuda.gemv import project, readable
+from mla_moe.modeling.kernels.cuda.formats import Matrix, readable
+from mla_moe.modeling.kernels.cuda.gemv import project
 from mla_moe.modeling.kernels.routing import Routing, RoutingRule
 
 _MAX_TOKENS = 256
@@ -72,7 +73,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, rule: RoutingRule) -> 
         return None
     if not all(readable(tensor, tensor) and tensor.device == x.device for tensor in (x, weight, bias)):
         return None
-    logits = project(x, weight, None, torch.float32)
+    logits = project(x, Matrix(weight, None, "plain"), None, torch.float32)
     gates = logits.new_empty((tokens, rule.top_k))
     chosen, size = torch.empty_like(gates, dtype=torch.int64), experts // rule.groups
     blocks = map(triton.next_power_of_2, (rule.groups, size, rule.top_k))

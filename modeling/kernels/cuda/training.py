@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from mla_moe.modeling.kernels.cuda.gemv import DTYPES
+from mla_moe.modeling.kernels.cuda.formats import DTYPES
 from mla_moe.modeling.kernels.cuda.grouped import Rows, Term, activate, activate_backward, term, times
 from mla_moe.modeling.kernels.cuda.outer import outer
 from mla_moe.modeling.kernels.cuda.quantize import quantize_blocks, quantize_rows

@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mla_moe.modeling.kernels import adapted_experts, groups, matmul
+from mla_moe.modeling.kernels import adapted_experts, groups, matmul, use_backend
 from mla_moe.modeling.kernels.experts import LowRank
+
+sides = st.integers(1, 110)
 
 
 def plainly(x, chosen, gates, gate_up, down, gate_up_change, down_change):
@@ -34,18 +36,40 @@ def problem(device, tokens, hidden, width, experts=5, rank=8):
     return [leaf.to(device).requires_grad_() for leaf in leaves], chosen
 
 
-@given(st.integers(0, 200), st.integers(1, 70), st.integers(1, 70), st.tuples(st.booleans(), st.booleans()))
-def test_outputs_and_gradients(device, tokens, hidden, width, adapted):
-    leaves, chosen = problem(device, tokens, hidden, width)
-    ours, expected = (outputs_and_gradients(op, leaves, chosen, adapted) for op in (adapted_experts, plainly))
-    assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@given(st.integers(0, 500), sides, sides, st.integers(1, 20), st.tuples(st.booleans(), st.booleans()))
+def test_outputs_and_gradients(device, backend, tokens, hidden, width, rank, adapted):
+    leaves, chosen = problem(device, tokens, hidden, width, rank=rank)
+    with use_backend(backend):
+        ours = outputs_and_gradients(adapted_experts, leaves, chosen, adapted)
+    assert_close(ours, outputs_and_gradients(plainly, leaves, chosen, adapted), atol=1e-4, rtol=1e-4)
+
+
+def test_the_cpu_kernels_drop_what_the_reference_drops():
+    leaves, chosen = problem("cpu", 450, 70, 37)
+
+    def run(backend):
+        def op(*args):
+            return adapted_experts(*args[:5], *(change._replace(dropout=0.3) for change in args[5:]))
+
+        torch.manual_seed(1)
+        with use_backend(backend):
+            return outputs_and_gradients(op, leaves, chosen, (True, True))
+
+    with mock.patch.object(groups, "OneExpert", None):
+        ours = run("auto")
+    assert_close(ours, run("torch"), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("adapted", [(False, False), (True, True)])
-@pytest.mark.parametrize("cpu_has_bf16", [False, True])
-def test_bf16_stays_within_its_rounding(device, adapted, cpu_has_bf16):
+@pytest.mark.parametrize(("backend", "cpu_has_bf16"), [("auto", False), ("torch", False), ("torch", True)])
+def test_bf16_stays_within_its_rounding(device, adapted, backend, cpu_has_bf16):
     leaves, chosen = problem(device, 301, 72, 40)
-    with torch.autocast(device, torch.bfloat16), mock.patch.object(matmul, "CPU_HAS_BF16", cpu_has_bf16):
+    with (
+        use_backend(backend),
+        torch.autocast(device, torch.bfloat16),
+        mock.patch.object(matmul, "CPU_HAS_BF16", cpu_has_bf16),
+    ):
         ours = outputs_and_gradients(adapted_experts, leaves, chosen, adapted)
     for actual, expected in zip(ours, outputs_and_gradients(plainly, leaves, chosen, adapted), strict=True):
         assert (actual - expected).norm() <= 2**-6 * expected.norm()
@@ -54,9 +78,9 @@ def test_bf16_stays_within_its_rounding(device, adapted, cpu_has_bf16):
 @pytest.mark.parametrize("adapted", [(False, False), (True, True)])
 @pytest.mark.parametrize("tokens", [1, 2, 37])
 def test_one_group_for_all_experts_gives_the_same(adapted, tokens):
-    """A GPU's path, and a CPU's for few tokens."""
+    """A GPU's path, and torch's on a CPU for few tokens."""
     leaves, chosen = problem("cpu", tokens, 24, 16)
-    with mock.patch.object(groups, "OneExpert", None):
+    with use_backend("torch"), mock.patch.object(groups, "OneExpert", None):
         ours = outputs_and_gradients(adapted_experts, leaves, chosen, adapted)
     assert_close(ours, outputs_and_gradients(plainly, leaves, chosen, adapted), atol=1e-4, rtol=1e-4)
 
@@ -65,7 +89,7 @@ def test_one_group_for_all_experts_gives_the_same(adapted, tokens):
 def test_one_group_takes_fp32_factors_on_bf16_experts(adapted):
     leaves, chosen = problem("cpu", 9, 24, 16)
     narrow = [leaf.detach().bfloat16().requires_grad_() if i in (0, 2, 3) else leaf for i, leaf in enumerate(leaves)]
-    with mock.patch.multiple(groups, OneExpert=None, CPU_HAS_BF16=True):
+    with use_backend("torch"), mock.patch.multiple(groups, OneExpert=None, CPU_HAS_BF16=True):
         ours = outputs_and_gradients(adapted_experts, narrow, chosen, adapted)
     for actual, expected in zip(ours, outputs_and_gradients(plainly, leaves, chosen, adapted), strict=True):
         assert (actual - expected).norm() <= 2**-6 * expected.norm()

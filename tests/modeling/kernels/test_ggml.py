@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import quants
 from llvmlite import ir
 from numba.extending import intrinsic
+from quantized import plain, random_blocks
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -20,7 +21,7 @@ from mla_moe.modeling.kernels import cpu
 from mla_moe.modeling.kernels.cpu import integers
 from mla_moe.modeling.kernels.cpu.emitter import I64, LANES, WORDS, Emitter, lowered
 from mla_moe.modeling.kernels.experts import LowRank
-from mla_moe.modeling.kernels.ggml import LAYOUTS, GgmlWeight
+from mla_moe.modeling.kernels.ggml import LAYOUTS, GgmlWeight, MixedParts
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
 
 every_kind = pytest.mark.parametrize("kind", LAYOUTS, ids=lambda kind: kind.name)
@@ -31,21 +32,6 @@ def threads_restored():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
-
-
-def plain(weight):
-    return torch.from_numpy(quants.dequantize(weight.blocks.numpy(), weight.kind))
-
-
-def random_weight(kind, *shape):
-    """Its rows have a norm near 1, for which some formats' scales are subnormal."""
-    layout = LAYOUTS[kind]
-    blocks = torch.randint(256, (*shape[:-1], shape[-1] // layout.weights, layout.size), dtype=torch.uint8)
-    weight = GgmlWeight(blocks.flatten(-2), kind)
-    scales = blocks.view(torch.float16)[..., layout.scale // 2 :][..., : 1 + (layout.six_bit_scales is not None)]
-    scales.copy_(torch.randn(scales.shape))
-    scales /= plain(weight).norm(dim=-1).mean()
-    return weight
 
 
 def on_the_grid(tokens, width):
@@ -63,7 +49,7 @@ def assert_near(result, expected):
 @every_kind
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_dequantizing_is_exact(kind, backend):
-    weight = random_weight(kind, 3, 7, 768)
+    weight = random_blocks(kind, 3, 7, 768)
     with kernels.use_backend(backend):
         assert torch.equal(weight.dequantize(torch.bfloat16), plain(weight).bfloat16())
         assert torch.equal(weight.expert(1).dequantize(torch.float64), plain(weight)[1].double())
@@ -72,14 +58,14 @@ def test_dequantizing_is_exact(kind, backend):
 
 @every_kind
 def test_dequantizing_stays_on_the_device(kind):
-    out = GgmlWeight(random_weight(kind, 2, 256).blocks.to("meta"), kind).dequantize(torch.bfloat16)
+    out = GgmlWeight(random_blocks(kind, 2, 256).blocks.to("meta"), kind).dequantize(torch.bfloat16)
     assert out.is_meta and out.shape == (2, 256)
 
 
 @every_kind
 def test_linear_is_exact_and_batch_invariant(kind):
     for tokens, outputs, inputs in [(2, 3, 256), (7, 421, 768), (101, 37, 5 * LAYOUTS[kind].weights)]:
-        x, weight = on_the_grid(tokens, inputs), random_weight(kind, outputs, inputs)
+        x, weight = on_the_grid(tokens, inputs), random_blocks(kind, outputs, inputs)
         torch.set_num_threads(3)
         out = cpu.linear(x, weight, None)
         assert_close(out, F.linear(x.double(), plain(weight).double()).float(), atol=2e-5, rtol=1e-5)
@@ -89,7 +75,7 @@ def test_linear_is_exact_and_batch_invariant(kind):
 
 @every_kind
 def test_the_largest_codes_do_not_overflow(kind):
-    weight, layout = random_weight(kind, 1, 256), LAYOUTS[kind]
+    weight, layout = random_blocks(kind, 1, 256), LAYOUTS[kind]
     for field in layout.fields:
         stored = weight.blocks.view(-1, layout.size)[:, field.start :][:, : layout.weights * field.bits // 8]
         stored.fill_(128 if field.bits == 8 else 255)
@@ -132,7 +118,7 @@ def test_arms_dot_product_compiles(monkeypatch):
 @every_kind
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_values_that_are_not_finite_stay_so(kind, value):
-    x, weight = torch.randn(4, 256), random_weight(kind, 5, 256)
+    x, weight = torch.randn(4, 256), random_blocks(kind, 5, 256)
     x[1, 40], x[2], x[3] = value, 0, 1e-40
     weight.blocks.view(torch.float16)[3, LAYOUTS[kind].scale // 2] = value
     with np.errstate(invalid="ignore"):
@@ -146,7 +132,7 @@ def test_values_that_are_not_finite_stay_so(kind, value):
 @pytest.mark.parametrize("tokens", [1, 150])
 def test_experts(tokens):
     x, (gates, chosen) = torch.randn(tokens, 256).bfloat16(), torch.rand(tokens, 3).topk(2)
-    stacks = random_weight(Kind.Q4_K, 3, 2 * 96, 256), random_weight(Kind.Q5_0, 3, 256, 96)
+    stacks = random_blocks(Kind.Q4_K, 3, 2 * 96, 256), random_blocks(Kind.Q5_0, 3, 256, 96)
     changes = [LowRank(torch.randn(3, 4, i) / 16, torch.randn(3, o, 4) / 2) for _, o, i in (s.shape for s in stacks)]
     mlp = [GgmlWeight(half, Kind.Q4_K) for half in stacks[0].blocks[0].chunk(2)] + [stacks[1].expert(0)]
     with kernels.use_backend("torch"):
@@ -157,15 +143,26 @@ def test_experts(tokens):
             assert torch.equal(out[-1:], cpu.adapted_experts(x[-1:], chosen[-1:], gates[-1:], *stacks, *lora))
 
 
+def test_experts_whose_gate_and_up_differ_in_type():
+    x, (gates, chosen), kinds = torch.randn(5, 256).bfloat16(), torch.rand(5, 3).topk(2), (Kind.Q4_K, Kind.Q5_0)
+    parts, down = [random_blocks(kind, 3, 96, 256) for kind in kinds], random_blocks(Kind.Q5_0, 3, 256, 96)
+    both = MixedParts(torch.cat([part.blocks for part in parts], -1), kinds)
+    lora = LowRank(torch.randn(3, 4, 256) / 16, torch.randn(3, 192, 4) / 2), None
+    with kernels.use_backend("torch"):
+        stacks = torch.cat(list(map(plain, parts)), 1), plain(down)
+        expected = kernels.adapted_experts(x.float(), chosen, gates, *stacks, *lora)
+    assert_near(cpu.adapted_experts(x, chosen, gates, both, down, *lora), expected)
+
+
 def test_latent_attention():
     query, latent, rope_key = (torch.randn(shape).bfloat16() for shape in [(1, 2, 3, 14), (1, 9, 64), (1, 9, 4)])
-    up, rest = random_weight(Kind.Q8_0, 3 * 17, 64), (AttentionMetadata(2, 7), 0.3)
+    up, rest = random_blocks(Kind.Q8_0, 3 * 17, 64), (AttentionMetadata(2, 7), 0.3)
     expected = cpu.latent_attention(query, latent, rope_key, plain(up).bfloat16(), *rest)
     assert torch.equal(cpu.latent_attention(query, latent, rope_key, up, *rest), expected)
 
 
 def test_a_tape_replays_the_products():
-    x, weight = torch.randn(1, 256), random_weight(Kind.Q6_K, 256, 256)
+    x, weight = torch.randn(1, 256), random_blocks(Kind.Q6_K, 256, 256)
 
     def step():
         return cpu.linear(cpu.linear(x, weight, None), weight, None)
@@ -178,7 +175,7 @@ def test_a_tape_replays_the_products():
 
 
 def test_what_has_no_kernel_is_declined():
-    x, weight = torch.randn(1, 32), random_weight(Kind.Q4_0, 32, 32)
+    x, weight = torch.randn(1, 32), random_blocks(Kind.Q4_0, 32, 32)
     other = GgmlWeight(torch.from_numpy(quants.quantize(plain(weight).numpy(), Kind.Q4_1)), Kind.Q4_1)
     assert cpu.linear(x, other, None) is None and cpu.linear(x.repeat(1, 2), weight, None) is None
     assert cpu.swiglu(x, weight, plain(weight), weight) is None

@@ -6,7 +6,7 @@ import gpus
 import pytest
 import tiny
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mla_moe.modeling import kernels
 from mla_moe.modeling.kernels.experts import LowRank
@@ -80,7 +80,7 @@ def assert_agrees(package, name, args, where):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_cpu_kernels(dtype, monkeypatch):
     cpu = pytest.importorskip("mla_moe.modeling.kernels.cpu")
-    tested = {"Tape", "constant", "dequantize"}  # the last is in test_ggml.py
+    tested = {"Tape", "constant", "dequantize", "fused_group"}  # these two have tests of their own
     for module in (cpu.dense, cpu.experts):  # or a CPU with matrix instructions would decline
         monkeypatch.setattr(module, "token_limit", lambda *_: torch.inf)
     for name, args in calls(dtype):
@@ -88,6 +88,19 @@ def test_cpu_kernels(dtype, monkeypatch):
         for where in corrupted(args, repeats=4):
             assert_agrees(cpu, name, args, where)
     assert tested == set(cpu.__all__)
+
+
+def test_the_cpus_training_kernels():
+    args = next(args for name, args in calls(torch.float32) if name == "adapted_experts")
+
+    def finite(backend):
+        own = tree_map_only(torch.Tensor, lambda each: each.clone().requires_grad_(each.is_floating_point()), args)
+        with kernels.use_backend(backend):
+            out = kernels.adapted_experts(*own)
+        return torch.cat([out, *torch.autograd.grad(out.sum(), own[0])]).isfinite()
+
+    for where in corrupted(args, repeats=2):
+        assert torch.equal(finite("auto"), finite("torch")), where
 
 
 @pytest.mark.parametrize("rule", RULES)
