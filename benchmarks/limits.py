@@ -68,7 +68,7 @@ def _integer_loop() -> tuple[Callable[[int], Any], int]:
             with e.loop(steps, 1):
                 for cell in cells:  # an operand is the sum so far, so that the compiler can save nothing
                     total = builder.load(cell)
-                    builder.store(dot(e, total, [total] * _DEPTH, factors, 4), cell)
+                    builder.store(*dot(e, [total], [[(total, factor)] for factor in factors], 4), cell)
             return builder.extract_element(functools.reduce(builder.xor, map(builder.load, cells)), I32(0))
 
         return lowered(numba.int32, [numba.int64, numba.int32], emit)

@@ -32,16 +32,15 @@ def _add_groups(
     def word(token: Any, place: int, kind: Any = WORDS) -> Any:
         return builder.bitcast(e.splat(builder.load(e.address(x, token, e.offset(start, place)))), kind)
 
+    def step(at: int) -> list[tuple[Any, Any]]:
+        codes = [group.codes(at) for group in groups]
+        return [(own, words) for words in (word(token, at) for token in tokens) for own in codes]
+
     count, scaled = GROUP // 4 // form.scale_count, [None] * len(cells)
     for part, first in enumerate(range(0, GROUP // 4, count)):
         offset = integers.OFFSETS.get((form.zero, 4 * first, 4 * (first + count)))
         exact = [word(token, offset) if offset else WORDS(None) for token, _ in operands]
-        # Each VNNI instruction waits for the one before it in its sum, so the sums take turns.
-        turn = 1 if integers.HAS_VNNI else count
-        for own in (range(at, at + turn) for at in range(first, first + count, turn)):
-            for i, (token, group) in enumerate(operands):
-                codes, words = [group.codes[at] for at in own], [word(token, at) for at in own]
-                exact[i] = integers.dot(e, exact[i], codes, words, form.layout.bits)
+        exact = integers.dot(e, exact, map(step, range(first, first + count)), form.layout.bits)
         for i, (_, group) in enumerate(operands):
             values, scale = builder.sitofp(exact[i], FLOATS), group.scales[part]
             scaled[i] = e.multiply_add(values, scale, scaled[i]) if part else builder.fmul(values, scale)

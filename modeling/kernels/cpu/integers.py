@@ -3,6 +3,8 @@
 A quantized row is a row of int32. Every 32 activations have their own scale, as in llama.cpp's Q8_1.
 """
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from llvmlite import ir
@@ -70,25 +72,31 @@ def quantize_group(_: Any, x: Any, row: Any, group: Any, out: Any) -> Any:
     return lowered(types.none, [x, types.int64, types.int64, out], emit)
 
 
-def _by_maddubs(e: Emitter, total: Any, operands: list[tuple[Any, Any]], bits: int) -> Any:
+def _pair_sums(e: Emitter, codes: Any, x: Any, bits: int) -> Any:
     builder = e.builder
+    codes, x = builder.bitcast(codes, BYTES), builder.bitcast(x, BYTES)
+    if bits == 8:  # the instruction's first operand is unsigned, so the signs move to the second
+        if HAS_AVX512:
+            x = builder.select(builder.icmp_signed("<", codes, BYTES(None)), builder.sub(BYTES(None), x), x)
+        else:
+            x = e.call("llvm.x86.avx2.psign.b", BYTES, x, codes)
+        codes = e.call(f"llvm.abs.v{4 * LANES}i8", BYTES, codes, ir.IntType(1)(0))
+    return e.call(_MADDUBS, _SHORTS, codes, x)
 
-    def pair_sums(codes: Any, x: Any) -> Any:
-        if bits == 8:  # the instruction's first operand is unsigned, so the signs move to the second
-            if HAS_AVX512:
-                x = builder.select(builder.icmp_signed("<", codes, BYTES(None)), builder.sub(BYTES(None), x), x)
-            else:
-                x = e.call("llvm.x86.avx2.psign.b", BYTES, x, codes)
-            codes = e.call(f"llvm.abs.v{4 * LANES}i8", BYTES, codes, ir.IntType(1)(0))
-        return e.call(_MADDUBS, _SHORTS, codes, x)
 
-    fitting = max(1, 2 ** (7 - bits))  # so many sums of two products fit in 16 bits
-    for start in range(0, len(operands), fitting):
-        shorts, *rest = (pair_sums(*both) for both in operands[start : start + fitting])
-        for more in rest:
-            shorts = builder.add(shorts, more)
-        total = builder.add(total, e.call(_MADD, WORDS, shorts, _SHORTS([1] * 2 * LANES)))
-    return total
+def _by_maddubs(e: Emitter, totals: list[Any], steps: Iterator[list[tuple[Any, Any]]], bits: int) -> list[Any]:
+    fitting, add = max(1, 2 ** (7 - bits)), e.builder.add  # so many sums of two products fit in 16 bits
+    for first in steps:
+        shorts = [_pair_sums(e, *both, bits) for both in first]
+        for step in islice(steps, fitting - 1):
+            shorts = [add(own, _pair_sums(e, *both, bits)) for own, both in zip(shorts, step, strict=True)]
+        ones = _SHORTS([1] * 2 * LANES)
+        totals = [add(total, e.call(_MADD, WORDS, own, ones)) for total, own in zip(totals, shorts, strict=True)]
+    return totals
+
+
+def _by_vnni(e: Emitter, total: Any, codes: Any, x: Any) -> Any:
+    return e.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, codes, x)
 
 
 def _by_sdot(e: Emitter, total: Any, codes: Any, x: Any) -> Any:
@@ -97,6 +105,7 @@ def _by_sdot(e: Emitter, total: Any, codes: Any, x: Any) -> Any:
     def part(whole: Any, index: int, count: int) -> Any:
         return e.shuffle(whole, whole, range(index * count, (index + 1) * count))
 
+    codes, x = e.builder.bitcast(codes, BYTES), e.builder.bitcast(x, BYTES)
     name, result = "llvm.aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(I32, 4)
     return e.joined(
         [e.call(name, result, part(total, at, 4), part(codes, at, 16), part(x, at, 16)) for at in range(LANES // 4)]
@@ -113,18 +122,15 @@ def _portably(e: Emitter, total: Any, codes: Any, x: Any) -> Any:
     return builder.add(total, builder.add(low, high))
 
 
-def dot(e: Emitter, total: Any, codes: list[Any], x: list[Any], bits: int) -> Any:
-    """Add to each lane of `total` the exact dot products of its four bytes in `codes[i]` and in `x[i]`, for all i.
+def dot(e: Emitter, totals: list[Any], steps: Iterable[list[tuple[Any, Any]]], bits: int) -> list[Any]:
+    """Add to each lane of each total the exact dot products of four bytes. A step has codes and `x` for each total.
 
-    Codes have so many `bits`. Those of 8 are signed, except with VNNI.
+    Codes have so many `bits`. Those of 8 are signed, except with VNNI. The totals take turns, so that no instruction
+    waits for the one before it, and only one step's operands are in registers.
     """
-    if HAS_VNNI:
-        for both in zip(codes, x, strict=True):
-            total = e.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, *both)
-        return total
-    operands = [(e.builder.bitcast(a, BYTES), e.builder.bitcast(b, BYTES)) for a, b in zip(codes, x, strict=True)]
-    if _HAS_MADDUBS:
-        return _by_maddubs(e, total, operands, bits)
-    for both in operands:
-        total = (_by_sdot if _HAS_SDOT else _portably)(e, total, *both)
-    return total
+    if _HAS_MADDUBS and not HAS_VNNI:
+        return _by_maddubs(e, totals, iter(steps), bits)
+    add = _by_vnni if HAS_VNNI else _by_sdot if _HAS_SDOT else _portably
+    for step in steps:
+        totals = [add(e, total, *both) for total, both in zip(totals, step, strict=True)]
+    return totals

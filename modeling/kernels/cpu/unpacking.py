@@ -4,7 +4,8 @@ Such rows are a panel. Transposing them as they are read makes every format plai
 no sum across lanes. The result is the interleaved layout for which other engines repack the whole model.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from gguf import GGMLQuantizationType
@@ -50,19 +51,25 @@ FORMATS = {kind: Format(kind) for kind in LAYOUTS}
 class Group(NamedTuple):
     """32 weights of each row of a panel."""
 
-    codes: list[Any]  # four in each word
+    codes: Callable[[int], Any]  # emits word number i, of four codes, only where it is needed
     scales: list[Any]  # one, or one for each half
     minimums: list[Any]  # one or none
 
     def write(self, e: Emitter, panel: Any, row: Any) -> None:
-        for index, values in enumerate([*self.codes, *self.scales, *self.minimums]):
+        for index, values in enumerate([*map(self.codes, range(GROUP // 4)), *self.scales, *self.minimums]):
             e.write(panel, row, I64(index * LANES), e.builder.bitcast(values, FLOATS), full=True)
 
     @classmethod
     def read(cls, e: Emitter, form: Format, panel: Any, row: Any) -> "Group":
-        stored = [e.read(panel, row, I64(index * LANES), LANES, full=True) for index in range(form.vectors)]
-        codes, floats = [e.builder.bitcast(each, WORDS) for each in stored[: GROUP // 4]], stored[GROUP // 4 :]
-        return cls(codes, floats[: form.scale_count], floats[form.scale_count :])
+        def stored(index: int) -> Any:
+            return e.read(panel, row, I64(index * LANES), LANES, full=True)
+
+        floats = [stored(index) for index in range(GROUP // 4, form.vectors)]
+        return cls(
+            lambda index: e.builder.bitcast(stored(index), WORDS),
+            floats[: form.scale_count],
+            floats[form.scale_count :],
+        )
 
 
 class _Bytes:
@@ -167,8 +174,8 @@ class Block:
             e, e.builder.bitcast(e.builder.select(is_set, BYTES([1 << lowest] * 4 * LANES), BYTES(None)), WORDS)
         )
 
-    def _codes(self, weight: int) -> Any:
-        low, *high = self.layout.fields
+    def _codes(self, group: int, word: int) -> Any:
+        (low, *high), weight = self.layout.fields, group * GROUP + 4 * word
         codes = self._bits(low, weight, 0)
         for field in high:
             codes |= self._bits(field, weight, low.bits)
@@ -187,4 +194,4 @@ class Block:
                 both = six_bit_scales(*(self._byte(start + at)[0] for at in (0, 4, 8)))
                 factor, offset = (each[index // 4].number(index % 4) for each in both)
                 scales, minimums = [times(scale, factor)], [times(self._half(layout.scale + 2), offset)]
-            yield Group([self._codes(index * GROUP + at) for at in range(0, GROUP, 4)], scales, minimums)
+            yield Group(partial(self._codes, index), scales, minimums)

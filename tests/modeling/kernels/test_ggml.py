@@ -92,8 +92,8 @@ def use_only(instruction, monkeypatch):
 @pytest.mark.parametrize("instruction", [None, *["_HAS_MADDUBS"] * integers._HAS_MADDUBS])
 def test_other_processors_dot_products_are_exact(bits, instruction, monkeypatch):
     def emit(e, codes, x, out):
-        operands = ([e.read(each, I64(row), I64(0), LANES, True) for row in range(8)] for each in (codes, x))
-        e.write(out, I64(0), I64(0), integers.dot(e, e.read(out, I64(0), I64(0), LANES, True), *operands, bits), True)
+        steps = ([[e.read(each, I64(row), I64(0), LANES, True) for each in (codes, x)]] for row in range(8))
+        e.write(out, I64(0), I64(0), *integers.dot(e, [e.read(out, I64(0), I64(0), LANES, True)], steps, bits), True)
 
     use_only(instruction, monkeypatch)
     add = intrinsic(lambda _, codes, x, out: lowered(numba.types.none, [codes, x, out], emit))
@@ -110,7 +110,7 @@ def test_arms_dot_product_compiles(monkeypatch):
     use_only("_HAS_SDOT", monkeypatch)
     function = ir.Function(ir.Module(), ir.FunctionType(WORDS, [WORDS] * 3), "dot")
     builder, (total, codes, x) = ir.IRBuilder(function.append_basic_block()), function.args
-    builder.ret(integers.dot(Emitter(None, builder), total, [codes], [x], 8))
+    builder.ret(*integers.dot(Emitter(None, builder), [total], [[(codes, x)]], 8))
     machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(features="+dotprod")
     assert machine.emit_assembly(llvm.parse_assembly(str(function.module))).count("sdot") == LANES // 4
 
