@@ -167,7 +167,9 @@ def accept_released_layout(backbone: nn.Module, state_dict: dict[str, Any], pref
         state_dict.pop(prefix + copy, None)
     for path, module in backbone.named_modules(prefix=prefix.removesuffix(".")):
         for stack, tensor in module.state_dict(keep_vars=True).items() if isinstance(module, Experts) else ():
-            for name, view in released_views(stack, tensor) if f"{path}.{stack}" not in state_dict else ():
+            if f"{path}.{stack}" in state_dict or split_suffix(stack)[0] not in STACKS:  # bitsandbytes' scales
+                continue
+            for name, view in released_views(stack, tensor):
                 if (given := state_dict.pop(f"{path}.{name}", None)) is not None:
                     _check_format(f"{path}.{name}", given, view)
                     if given.shape != view.shape:
