@@ -4,7 +4,6 @@ PEFT's own mixed batches leave out the experts. So PEFT only loads each adapter:
 wrappers, and stacked with the other adapters' in layers of ours.
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ class _Update(NamedTuple):
     """What one adapter does to one module."""
 
     pairs: dict[str, _Pair]  # by the name of the matrix
-    whole: Any = None  # the adapted router, or the adapted weight of attention's up-projection
+    whole: Any = None  # a router and what is added to its weight, or the adapted weight of attention's up-projection
 
 
 class _Stack(nn.Module):
@@ -85,14 +84,15 @@ class MixedExperts(nn.Module):
 
 
 class MixedRouter(nn.Module):
-    """A router is small, so each adapter that changes it has a whole one."""
+    """A router is small, so each run of rows is routed on its own."""
 
     def __init__(self, base: Router, updates: Sequence[_Update | None], _: torch.dtype) -> None:
         super().__init__()
-        self.routers = nn.ModuleList([base, *(each.whole if each else base for each in updates)])
+        routers, self.deltas = zip(*(each.whole if each else (base, []) for each in (None, *updates)), strict=True)
+        self.routers = nn.ModuleList(routers)
 
     def forward(self, x: Tensor) -> Routing:
-        routings = [self.routers[number](x[rows]) for number, rows in row_adapters().runs(len(x))]
+        routings = [self.routers[n](x[rows], *self.deltas[n]) for n, rows in row_adapters().runs(len(x))]
         return Routing(*(concatenate(*parts) for parts in zip(*routings, strict=True)))
 
 
@@ -102,11 +102,7 @@ def _update_in(wrapper: Any, base: nn.Module, path: str) -> _Update | None:
         if copies := getattr(wrapper, "modules_to_save", None):
             wrapper = next(iter(copies.values()))
         router, deltas = unwrap_router(wrapper)
-        if not isinstance(router, Router):
-            return None
-        router = copy.deepcopy(router)
-        router.weight.data = sum(deltas, router.weight.data)
-        return _Update({}, router)
+        return _Update({}, (router, deltas)) if isinstance(router, Router) else None
     if isinstance(base, Experts):
         experts, factors = unwrap_experts(wrapper)
         return _Update({name: (a, b.mT) for name, (a, b, _) in factors.items()}) if experts is base else None

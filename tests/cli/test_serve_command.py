@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import families
 import openai
 import psutil
 import pytest
@@ -40,7 +41,9 @@ def test_an_adapter_is_served_and_sigterm_lets_a_reply_finish(folder, tmp_path, 
 def test_parallel_workers(tmp_path, monkeypatch):
     """Prefill under torchrun with tensor parallelism; decode on its own ranks, with experts that move and overlap."""
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    folder, model = saved(tmp_path / "model"), tiny.model(**FIELDS)
+    folder, model = tmp_path / "model", tiny.model(**FIELDS, vocab_size=families.VOCABULARY)
+    for each in (model, tokenizer := families.tokenizer("V3.1")):
+        each.save_pretrained(folder)
     launcher = [*TORCHRUN, f"--rdzv-endpoint={tmp_path / 'meeting'}", "--local-addr=127.0.0.1"]
     experts = "--expert-parallel", 2, "--overlap", "--redundant-experts", 2, "--replace-every", 5, "--use-mtp"
     port = servers.free_port()
@@ -52,7 +55,11 @@ def test_parallel_workers(tmp_path, monkeypatch):
         url, _ = decode.url(), prefill.url()
         api, options = client(url), {"model": "tiny", "max_tokens": 6, "temperature": 0}
         answers = clients.map(lambda each: api.completions.create(prompt=each, **options), servers.PROMPTS)
-        assert [each.choices[0].text for each in answers] == [greedy(model, each, 6) for each in servers.PROMPTS]
+        expected = [greedy(model, each, 6, tokenizer) for each in servers.PROMPTS]
+        cut = "\N{REPLACEMENT CHARACTER}"  # the server leaves out a last character that is unfinished
+        assert [each.choices[0].text.rstrip(cut) for each in answers] == [each.rstrip(cut) for each in expected]
+        with servers.running(model, tokenizer) as alone:
+            assert servers.tool_loop(url) == servers.tool_loop(alone.url)
 
         family = [own for top in (prefill, decode) for own in psutil.Process(top.pid).children(True)]
         family += [psutil.Process(top.pid) for top in (prefill, decode)]

@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import replace
 
 import datasets
 import pytest
@@ -15,11 +16,14 @@ from four_bits import write_int4_pair
 from generating import assert_same, generate, uncached
 from peft import LoraConfig, PeftModel, get_peft_model
 from placements import ALIGNED, GPUS, PLACEMENTS, load, needs_gpu, on_one_gpu
+from schedulers import finish, fresh, replies, request
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, pipeline
 
 from mla_moe import use_backend
 from mla_moe.cli import main
+from mla_moe.serving.served_model import ServedModel
+from mla_moe.serving.settings import Settings
 from mla_moe.trainers import GRPOConfig, GRPOTrainer
 
 pytestmark = needs_gpu
@@ -145,9 +149,25 @@ def test_the_server_and_a_pipeline_answer_as_on_the_cpu(saved, placement):
     complete = pipeline("text-generation", model, tokenizer=tiny.tokenizer())
     assert complete("Hello", max_new_tokens=4, do_sample=False)[0]["generated_text"] == f"Hello{expected}"
     with servers.running(model) as server, servers.client(server.url) as client:
-        request = {"model": "tiny", "prompt": "Hello", "max_tokens": 4}
-        assert client.completions.create(**request, temperature=0, logprobs=1).choices[0].text == expected
-        assert client.completions.create(**request, top_p=0.9, presence_penalty=1, n=2).usage.completion_tokens
+        body = {"model": "tiny", "prompt": "Hello", "max_tokens": 4}
+        assert client.completions.create(**body, temperature=0, logprobs=1).choices[0].text == expected
+        assert client.completions.create(**body, top_p=0.9, presence_penalty=1, n=2).usage.completion_tokens
+
+
+@pytest.mark.parametrize("backend", ["auto", "cuda"])
+def test_the_server_mixes_adapters_and_takes_forced_tokens_as_on_the_cpu(saved, tmp_path, backend):
+    get_peft_model(load(saved), LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear")).save_pretrained(
+        tmp_path
+    )
+
+    def tokens(device):
+        scheduler = fresh(ServedModel(Settings(str(saved), adapter=[("a", str(tmp_path))]), device).load())
+        events = scheduler.step([replace(request(at, 3 + at, tokens=4, logprobs=None), adapter=at) for at in (0, 1)])
+        scheduler.running[1].choices[0].sequence.forced = [5, 6]
+        return replies(events + finish(scheduler, []))
+
+    with use_backend(backend):
+        assert tokens("cuda:0") == tokens(None)
 
 
 def test_the_commands_run(saved, tmp_path, monkeypatch, capsys):

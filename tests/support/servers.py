@@ -1,5 +1,6 @@
 """Our server on loopback: on threads of the test's own process, or as the command."""
 
+import json
 import re
 import socket
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import httpx2
 import openai
@@ -83,9 +85,9 @@ def eventually(condition):
         time.sleep(0.01)
 
 
-def greedy(model, prompt, tokens, **options):
+def greedy(model, prompt, tokens, tokenizer=None, **options):
     """What `generate()` answers."""
-    tokenizer = tiny.tokenizer()
+    tokenizer = tokenizer or tiny.tokenizer()
     ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
     written = model.generate(ids, max_new_tokens=tokens, do_sample=False, use_mtp=False, **options)[0, ids.shape[1] :]
     return tokenizer.decode(written, skip_special_tokens=True)
@@ -115,3 +117,16 @@ def script(monkeypatch, tokenizer, text):
 def streamed(api, **options):
     with api.chat.completions.stream(model="tiny", **options) as stream:
         return stream.get_final_completion()
+
+
+def tool_loop(url):
+    """Two calls' arguments, and the answer after their results. A random model makes calls only if it must."""
+    schema = {"properties": {"days": {"enum": [1, 20, 300]}}, "required": ["days"], "additionalProperties": False}
+    tools, history, found = [{"type": "function", "function": {"name": "rain", "parameters": schema}}], [*HELLO], []
+    ask = partial(client(url).chat.completions.create, model="tiny", messages=history, tools=tools, temperature=0)
+    for _ in range(2):
+        [choice] = ask(tool_choice="required", parallel_tool_calls=False).choices
+        [call] = choice.message.tool_calls
+        history += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "0 mm"}]
+        found.append(json.loads(call.function.arguments))
+    return found, ask(tool_choice="none", max_tokens=4).choices[0].message.content

@@ -34,13 +34,13 @@ from mla_moe.modeling.kernels.ggml import GgmlWeight
 from mla_moe.modeling.kernels.weights import Weight
 
 # The columns of a table of groups: an expert, and its range among the choices sorted by expert. Spare rows are empty.
-_EXPERT, _START, _END = range(3)
+EXPERT, START, END = range(3)
 _Lora = tuple[Tensor | None, Tensor | None]
 _NO_LORA = None, None
 
 
 @Stage
-def _group(task: int, tasks: int, chosen: np.ndarray, groups: np.ndarray, order: np.ndarray) -> None:
+def sort_by_expert(task: int, tasks: int, chosen: np.ndarray, groups: np.ndarray, order: np.ndarray) -> None:
     """Sort the (token, expert) pairs by expert, with a counting sort. `order` gets their indices in `chosen`."""
     cursors = buffers.zeros_like(1, len(groups), groups)
     for choice in range(chosen.size):
@@ -50,10 +50,10 @@ def _group(task: int, tasks: int, chosen: np.ndarray, groups: np.ndarray, order:
         cursors[0, expert] += 1
     used = start = 0
     for expert in range(len(groups)):
-        groups[expert, _START] = groups[expert, _END] = 0
+        groups[expert, START] = groups[expert, END] = 0
         end = start + cursors[0, expert]
         if end > start:
-            groups[used, _EXPERT], groups[used, _START], groups[used, _END] = expert, start, end
+            groups[used, EXPERT], groups[used, START], groups[used, END] = expert, start, end
             used += 1
         cursors[0, expert], start = start, end
     for choice in range(chosen.size):
@@ -64,13 +64,13 @@ def _group(task: int, tasks: int, chosen: np.ndarray, groups: np.ndarray, order:
 
 @Stage
 def _one_group(task: int, tasks: int, groups: np.ndarray, order: np.ndarray, gates: np.ndarray) -> None:
-    groups[0, _EXPERT], groups[0, _START], groups[0, _END] = 0, 0, len(gates)
+    groups[0, EXPERT], groups[0, START], groups[0, END] = 0, 0, len(gates)
     for token in range(len(gates)):
         order[0, token], gates[token, 0] = token, 1
 
 
 @helper
-def _expert_matmul(
+def expert_matmul(
     x: np.ndarray, stack: np.ndarray, scales: Any, index: int, rows: int, first: int, last: int, sums: np.ndarray
 ) -> None:
     """`gemm` with matrix `index` of a stack of matrices that have `rows` rows each."""
@@ -81,18 +81,18 @@ def _expert_matmul(
 def _add_lora(
     x: np.ndarray, a: Any, b: Any, expert: int, index: int, rows: int, first: int, last: int, sums: np.ndarray
 ) -> None:
-    """Add an expert's LoRA update, if it has one, to the `sums` of `_expert_matmul`."""
+    """Add an expert's LoRA update, if it has one, to the `sums` of `expert_matmul`."""
     if a is not None:
         rank, low_rank, delta = b.shape[1], sums_buffer(len(x)), sums_buffer(len(x))
-        _expert_matmul(x, a, None, expert, rank, np.int64(0), rank, low_rank)
-        _expert_matmul(low_rank[: len(x), :rank], b, None, index, rows, first, last, delta)
+        expert_matmul(x, a, None, expert, rank, np.int64(0), rank, low_rank)
+        expert_matmul(low_rank[: len(x), :rank], b, None, index, rows, first, last, delta)
         for token in range(len(x)):
             for column in range(0, last - first, LANES):
                 simd.store(sums, token, column, simd.load(sums, token, column) + simd.load(delta, token, column))
 
 
 @helper
-def _gather(x: np.ndarray, choices: np.ndarray, top_k: int) -> np.ndarray:
+def gather(x: np.ndarray, choices: np.ndarray, top_k: int) -> np.ndarray:
     gathered = buffers.empty_like(choices.shape[1], x.shape[1], x)
     for index in range(len(gathered)):
         simd.copy_row(x, choices[0, index] // top_k, gathered, index)
@@ -117,22 +117,22 @@ def _activate(
     out: np.ndarray,
 ) -> None:
     width, top_k, used = out.shape[1], len(out) // len(x), 0
-    while used < len(groups) and groups[used, _END]:
+    while used < len(groups) and groups[used, END]:
         used += 1
     first, last = task_range(used * width, task, tasks)
     for group in range(first // width, -(-last // width)):
-        expert, start, end = groups[group, _EXPERT], groups[group, _START], groups[group, _END]
+        expert, start, end = groups[group, EXPERT], groups[group, START], groups[group, END]
         block, stop = token_block(end - start, x), min(width, last - group * width)
         gate_out, up_out = sums_buffer(block), sums_buffer(block)
         for choice in range(start, end, block):
             choices = order[:, choice : min(end, choice + block)]
-            own = _gather(x, choices, top_k)
-            lora_own = lora_x if a is None else _gather(lora_x, choices, top_k)
+            own = gather(x, choices, top_k)
+            lora_own = lora_x if a is None else gather(lora_x, choices, top_k)
             for row in range(max(0, first - group * width), stop, ROW_BLOCK):
                 row_end = min(stop, row + ROW_BLOCK)
-                _expert_matmul(own, gate, gate_scales, expert * parts, width, row, row_end, gate_out)
+                expert_matmul(own, gate, gate_scales, expert * parts, width, row, row_end, gate_out)
                 _add_lora(lora_own, a, b, expert, 2 * expert, width, row, row_end, gate_out)
-                _expert_matmul(own, up, up_scales, (expert + 1) * parts - 1, width, row, row_end, up_out)
+                expert_matmul(own, up, up_scales, (expert + 1) * parts - 1, width, row, row_end, up_out)
                 _add_lora(lora_own, a, b, expert, 2 * expert + 1, width, row, row_end, up_out)
                 target = out[choice:, row:row_end]
                 for token in range(len(own)):
@@ -142,7 +142,7 @@ def _activate(
 
 
 @Stage
-def _project_down(
+def project_down(
     task: int,
     tasks: int,
     activated: np.ndarray,
@@ -161,7 +161,7 @@ def _project_down(
     first, last = task_range(hidden, task, tasks)
     totals, sums = buffers.zeros(tokens, last - first), sums_buffer(len(activated))
     for group in range(len(groups)):
-        expert, start, end = groups[group, _EXPERT], groups[group, _START], groups[group, _END]
+        expert, start, end = groups[group, EXPERT], groups[group, START], groups[group, END]
         if start == end:
             break
         block = token_block(end - start, activated)
@@ -170,7 +170,7 @@ def _project_down(
             lora_own = lora_x[choice : choice + len(own)]
             for row in range(first, last, ROW_BLOCK):
                 row_end = min(last, row + ROW_BLOCK)
-                _expert_matmul(own, down, scales, expert, hidden, row, row_end, sums)
+                expert_matmul(own, down, scales, expert, hidden, row, row_end, sums)
                 _add_lora(lora_own, a, b, expert, expert, hidden, row, row_end, sums)
                 target = totals[:, row - first : row_end - first]
                 for index in range(len(own)):
@@ -207,11 +207,11 @@ def _experts(
     second_tasks = task_count(work, max(torch.get_num_threads(), hidden // 256), streamed)
     (first, quantizing_first), (second, quantizing_second) = operand_for(gate, x), operand_for(down, activated)
     launch(
-        _one_group(1, groups, order, gates) if routing is None else _group(1, routing[0], groups, order),
+        _one_group(1, groups, order, gates) if routing is None else sort_by_expert(1, routing[0], groups, order),
         *quantizing_first,
         _activate(first_tasks, first, x, groups, order, *gate, *up, *loras[0], parts, activated),
         *quantizing_second,
-        _project_down(second_tasks, second, activated, groups, order, gates, *down, *loras[1], out),
+        project_down(second_tasks, second, activated, groups, order, gates, *down, *loras[1], out),
     )
     return out
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from mla_moe.modeling.kernels.cpu import buffers, simd
 from mla_moe.modeling.kernels.cpu.emitter import FLOATS, I64, LANES, Emitter, lowered
-from mla_moe.modeling.kernels.cpu.experts import _END, _EXPERT, _START, _expert_matmul, _gather, _group, _project_down
+from mla_moe.modeling.kernels.cpu.experts import END, EXPERT, START, expert_matmul, gather, project_down, sort_by_expert
 from mla_moe.modeling.kernels.cpu.ggml_operands import operand_for
 from mla_moe.modeling.kernels.cpu.matmul import ROW_BLOCK, gemm, sums_buffer, task_range, token_block, token_limit
-from mla_moe.modeling.kernels.cpu.operands import DTYPES, activations, readable, task_count, weights
+from mla_moe.modeling.kernels.cpu.operands import DTYPES, activations, gate_and_up, readable, task_count, weights
 from mla_moe.modeling.kernels.cpu.stages import Stage, helper
 from mla_moe.modeling.kernels.cpu.tape import launch, output, scratch
-from mla_moe.modeling.kernels.cpu.tiles import _Accumulators, prefetch
+from mla_moe.modeling.kernels.cpu.tiles import Accumulators, prefetch
 from mla_moe.modeling.kernels.mixed_lora import Factors, RowAdapters
 from mla_moe.modeling.kernels.weights import Weight
 
@@ -47,7 +47,7 @@ def _expand_tile(_: Any, narrow: Any, b: Any, column: Any, out: Any) -> Any:
 
     def emit(e: Emitter, narrow: Any, b: Any, column: Any, out: Any) -> None:
         columns = [e.offset(column, offset) for offset in range(0, _TILE, LANES)]
-        sums = _Accumulators(e, [FLOATS(None)] * len(columns))
+        sums = Accumulators(e, [FLOATS(None)] * len(columns))
         with e.loop(e.builder.extract_value(b.shape, 0), 1) as row:
             for each in columns[::2]:
                 prefetch(e, b, row, e.offset(each, _TILE))
@@ -142,26 +142,25 @@ def _project_up(
     order: np.ndarray,
     stack: np.ndarray,
     scales: Any,
-    out: np.ndarray,  # [choices, 2 * width], sorted by expert
+    parts: int,
+    part: int,
+    out: np.ndarray,  # [choices, width], sorted by expert
 ) -> None:
-    """Each choice's gate and up from the base alone."""
-    width, used = out.shape[1] // 2, 0
+    """Each choice's gate or up from the base alone. It is this `part` of the `parts` that an expert has in `stack`."""
+    width, sums, used = out.shape[1], sums_buffer(len(out)), 0
     for group in range(len(groups)):
-        used += groups[group, _END] > 0
-    first, last = task_range(2 * used * width, task, tasks)
-    sums = sums_buffer(len(out))
-    for matrix in range(first // width, -(-last // width)):
-        group, half = divmod(matrix, 2)
-        start, end, stop = groups[group, _START], groups[group, _END], min(width, last - matrix * width)
-        block = token_block(end - start, x)
+        used += groups[group, END] > 0
+    first, last = task_range(used * width, task, tasks)
+    for group in range(first // width, -(-last // width)):
+        matrix, start, end = groups[group, EXPERT] * parts + part, groups[group, START], groups[group, END]
+        block, stop = token_block(end - start, x), min(width, last - group * width)
         for choice in range(start, end, block):
-            own = _gather(x, order[:, choice : min(end, choice + block)], len(out) // len(x))
-            for row in range(max(0, first - matrix * width), stop, ROW_BLOCK):
-                count = min(stop - row, ROW_BLOCK)
-                _expert_matmul(own, stack, scales, 2 * groups[group, _EXPERT] + half, width, row, row + count, sums)
-                target = out[choice:, half * width + row : half * width + row + count]
+            own = gather(x, order[:, choice : min(end, choice + block)], len(out) // len(x))
+            for row in range(max(0, first - group * width), stop, ROW_BLOCK):
+                target = out[choice:, row : min(stop, row + ROW_BLOCK)]
+                expert_matmul(own, stack, scales, matrix, width, row, row + target.shape[1], sums)
                 for token in range(len(own)):
-                    for column in range(0, count, LANES):
+                    for column in range(0, target.shape[1], LANES):
                         simd.store(target, token, column, simd.load(sums, token, column))
 
 
@@ -237,8 +236,8 @@ def mixed_experts(
     down_factors: Factors,
 ) -> Tensor | None:
     (experts, hidden, width), tokens, choices = down.shape, len(x), chosen.numel()
-    first, second = weights(gate_up, x.dtype, (experts, 2 * width, hidden), 2), weights(down, x.dtype, down.shape)
-    if first is None or second is None or not 0 < choices <= experts * token_limit(x.dtype, first[0].dtype):
+    first, second = gate_and_up(gate_up, x.dtype, (experts, width, hidden)), weights(down, x.dtype, down.shape)
+    if first is None or second is None or not 0 < choices <= experts * token_limit(x.dtype, second[0].dtype):
         return None
     is_routed = readable(torch.int64, chosen) and readable(torch.float32, gates) and gates.shape == chosen.shape
     if not (is_routed and x.dtype in DTYPES and readable(x.dtype, x) and x.shape == (len(chosen), hidden)):
@@ -247,22 +246,25 @@ def mixed_experts(
         return None
     if not _fit(down_factors, x, adapters, experts, width, hidden):
         return None
+    gate, up, parts = first
     groups, order = scratch("groups", (experts, 3), torch.int64), scratch("order", (choices,), torch.int64)
     both, activated = scratch("both", (choices, 2 * width), x.dtype), scratch("activated", (choices, width), x.dtype)
-    (rows, quantizing_x), (narrow_rows, quantizing_activated) = operand_for(first, x), operand_for(second, activated)
+    (rows, quantizing_x), (narrow_rows, quantizing_activated) = operand_for(gate, x), operand_for(second, activated)
     out, work = output(x.shape, x.dtype), choices * hidden * width
     updates = [
         (chosen, order, adapters.numbers, experts, a, b, a.shape[-2]) for a, b in (gate_up_factors, down_factors)
     ]
     update_work = choices * (hidden + width) * down_factors.a.shape[-2]
+    up_tasks = task_count(work, choices * width // 8)
     down_tasks = task_count(work, max(torch.get_num_threads(), hidden // 256))
     launch(
-        _group(1, chosen, groups, order),
+        sort_by_expert(1, chosen, groups, order),
         *quantizing_x,
-        _project_up(task_count(2 * work, choices * width // 8), rows, groups, order, *first, both),
+        _project_up(up_tasks, rows, groups, order, *gate, parts, 0, both[:, :width]),
+        _project_up(up_tasks, rows, groups, order, *up, parts, parts - 1, both[:, width:]),
         _activate_updated(task_count(update_work, choices), x, *updates[0], both, activated),
         *quantizing_activated,
-        _project_down(down_tasks, narrow_rows, activated, groups, order, gates, *second, None, None, out),
+        project_down(down_tasks, narrow_rows, activated, groups, order, gates, *second, None, None, out),
         _add_down_updates(task_count(update_work, tokens), activated, *updates[1], gates, out),
     )
     return out

@@ -31,7 +31,7 @@ from mla_moe.modeling.kernels.fp8 import BLOCK
 _STREAM_AHEAD_BYTES = 1024
 
 
-class _Accumulators:
+class Accumulators:
     def __init__(self, e: Emitter, start: list[Any]) -> None:
         self.e = e
         self.cells = [cgutils.alloca_once_value(e.builder, value) for value in start]
@@ -153,7 +153,7 @@ def dot_tile(tokens: int, rows: int, streaming: bool) -> Callable[..., bool]:
             (x, token, weight, scales, row, extra, out, column), builder = args, e.builder
             x_rows = rows_from(e, x, token, tokens, I64(1))
             weight_rows = rows_from(e, weight, row, rows, extra if streaming else I64(1))
-            sums, scan = _Accumulators(e, [FLOATS(None)] * (tokens * rows)), _NanScan(e)
+            sums, scan = Accumulators(e, [FLOATS(None)] * (tokens * rows)), _NanScan(e)
 
             def operands(matrix: Any, at_rows: list[Any], at: Any, full: bool) -> list[Any]:
                 stored = (e.read(matrix, at_row, at, step, full) for at_row in at_rows)
@@ -170,13 +170,13 @@ def dot_tile(tokens: int, rows: int, streaming: bool) -> Callable[..., bool]:
                     values = [_int4_values(e, weight, own, at, factor) for own, factor in factors]
                     sums.accumulate(operands(x, x_rows, at, True), values)
 
-            def add(sums: _Accumulators, at: Any, full: bool) -> None:
+            def add(sums: Accumulators, at: Any, full: bool) -> None:
                 fetch(at)
                 sums.accumulate(operands(x, x_rows, at, full), operands(weight, weight_rows, at, full))
 
             def add_block(at: Any, full: bool) -> None:
                 """Accumulate one FP8 block, and then apply its scale once."""
-                block = _Accumulators(e, [FLOATS(None)] * (tokens * rows))
+                block = Accumulators(e, [FLOATS(None)] * (tokens * rows))
                 stop = e.offset(at, BLOCK) if full else width
                 _in_steps(e, at, stop, step, full, partial(add, block))
                 for own in weight_rows if streaming else ():
@@ -229,7 +229,7 @@ def lane_tile(rows: int, vectors: int, transposed: bool) -> Callable[..., None]:
                     e.read(out, at_row, column, LANES, True), e.read(alpha, I64(0), column, LANES, True)
                 )
 
-            sums = _Accumulators(e, [start(*place) for place in places])
+            sums = Accumulators(e, [start(*place) for place in places])
             with e.loop(builder.extract_value(right.shape, 0), 1) as k:
                 words = (e.address(x, k, at_row) if transposed else e.address(x, at_row, k) for at_row in at_rows)
                 left = [e.splat(builder.load(word)) for word in words]
