@@ -59,6 +59,7 @@ def print_lora(label: str, source: Path, work: train.Work) -> None:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--shapes", nargs="+", choices=["lite", "moonlight"], default=["lite", "moonlight"])
+    options.add_argument("--ranks", nargs="+", type=int, default=[8, 16])
     args = options.parse_args()
     folder, large = checkpoint("lite", args.models), args.models / "moonlight-Q4_K_M.gguf"
     file = quantized(folder, "Q4_K_M")
@@ -71,7 +72,9 @@ def main() -> None:
             in_own_process(_grow, file, large)
         seconds, speed, memory = in_own_process(chat, large)
         print_row([f"Moonlight's size: decoding, after {seconds:.0f} s to load", f"{speed:,.0f}", f"{memory:.1f}"])
-        print_lora("Moonlight's size: LoRA, with activation checkpointing", large, LORA._replace(checkpointing=True))
+        for rank in args.ranks:
+            work = LORA._replace(lora=rank, checkpointing=True)
+            print_lora(f"Moonlight's size: LoRA of rank {rank}, with activation checkpointing", large, work)
 
 
 if __name__ == "__main__":

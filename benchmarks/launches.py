@@ -18,10 +18,10 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--capability", type=int, default=90, help="80 is an A100, and 90 an H100")
-    import simulated_cuda
     import simulated_kernels
+    import simulated_torch
 
-    simulated_cuda.install(divmod(options.parse_args().capability, 10), 1)
+    simulated_torch.install(divmod(options.parse_args().capability, 10), 1)
     simulated_kernels.install()
     import step_counts
     import tiny

@@ -23,7 +23,7 @@ class Work(NamedTuple):
     rows: int
     length: int
     dtype: str
-    lora: bool = False
+    lora: int = 0  # its rank
     mtp: bool = False  # on our side alone: TRL cannot train it
     checkpointing: bool = False
     fp8: bool | None = None  # if set, the weights are fp32, and the products FP8 or bf16
@@ -33,13 +33,13 @@ WORKS = {
     "cpu": {
         "sft": Work("small", 4, 512, "float32"),
         "sft-long": Work("small", 1, 4096, "float32"),
-        "lora": Work("small", 4, 512, "float32", lora=True),
-        "lora-lite": Work("lite", 1, 512, "bfloat16", lora=True),
+        "lora": Work("small", 4, 512, "float32", lora=16),
+        "lora-lite": Work("lite", 1, 512, "bfloat16", lora=16),
         "sft-mtp": Work("small", 4, 512, "float32", mtp=True),
         "sft-untuned": Work("untuned", 3, 300, "float32"),
     },
     "cuda": {
-        "lora": Work("moonlight", 1, 4096, "bfloat16", lora=True),
+        "lora": Work("moonlight", 1, 4096, "bfloat16", lora=16),
         "sft": Work("lite", 1, 4096, "bfloat16"),
     },
 }
@@ -86,7 +86,7 @@ def measure(side: str, source: Path | str, work: Work, device: str, backend: str
             args,
             train_dataset=datasets.Dataset.from_dict({"input_ids": ids.tolist()}),
             processing_class=bare_tokenizer(),
-            peft_config=LoraConfig(r=16, target_modules="all-linear") if work.lora else None,
+            peft_config=LoraConfig(r=work.lora, target_modules="all-linear") if work.lora else None,
             callbacks=[meter],
         )
         train_quietly(trainer)

@@ -8,11 +8,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which transformers does
 if simulated := os.environ.get("SIMULATED_CUDA"):  # a compute capability and a count of devices, such as 80x2
-    import simulated_cuda
     import simulated_kernels
+    import simulated_torch
 
     capability, devices = map(int, simulated.split("x"))
-    simulated_cuda.install(divmod(capability, 10), devices)
+    simulated_torch.install(divmod(capability, 10), devices)
     simulated_kernels.install()
 # On a GPU, each new shape compiles a kernel.
 examples = 12 if torch.cuda.is_available() else 30

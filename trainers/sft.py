@@ -186,7 +186,7 @@ class SFTTrainer(ObjectiveTrainer, SFTSteps):
             with self.added_terms(inputs["labels"], num_items_in_batch) as added:
                 return super().compute_loss(model, inputs, False, num_items_in_batch) + sum(added) * ranks
 
-        options = {"use_cache": False, "logits_to_keep": 1, "mtp_only": self.mtp_only}
+        options = {"use_cache": False, "logits_to_keep": slice(0), "mtp_only": self.mtp_only}
         outputs = model(**inputs, **options, num_items_in_batch=num_items_in_batch)
         terms = {logged: outputs[name] for name, logged in _LOGGED.items() if name in outputs}
         self.record_terms(terms, summed=num_items_in_batch is not None)

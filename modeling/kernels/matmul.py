@@ -54,6 +54,8 @@ def matmul(x: Tensor, weight: Weight) -> Tensor:
         return _DequantizingMatmul.apply(x.to(compute_dtype(x)), weight)
     if not x.is_cpu or type(weight) not in (Tensor, torch.nn.Parameter) or is_tracing():
         return F.linear(x, weight)
+    if x.ndim > 2:  # on a slice, torch would take a batched product, and copy the weight for it
+        return matmul(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
     dtype = compute_dtype(x)
     if dtype == torch.bfloat16 and not CPU_HAS_BF16:
         return _CpuMatmul.apply(x.to(dtype), weight.to(dtype))
@@ -72,6 +74,8 @@ class _DequantizingMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: QuantizedWeight) -> Tensor:
         ctx.weight = weight
+        if not x.numel():  # such as the logits of a training step
+            return x.new_empty(*x.shape[:-1], weight.shape[0])
         return matmul(x, weight.dequantize(x.dtype))
 
     @staticmethod

@@ -9,6 +9,7 @@ import functools
 import flash
 import simulated_cuda as cuda
 import torch
+from simulated_torch import as_one_kernel
 from torch.nn.attention import varlen
 
 
@@ -56,5 +57,5 @@ def install():
     KernelInterface.__getitem__ = lambda kernel, _: functools.partial(_launch, kernel)
     for name in {*launchers.__all__} & {*kernels.__all__}:
         setattr(launchers, name, _with_reference_values(getattr(launchers, name), getattr(kernels, name)))
-    varlen.varlen_attn = cuda.as_one_kernel(flash.varlen_attn)
+    varlen.varlen_attn = as_one_kernel(flash.varlen_attn)
     utils._use_triton = chunked_logprob._use_triton = lambda _: False

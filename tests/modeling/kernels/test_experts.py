@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from mla_moe.modeling.kernels import adapted_experts, groups, matmul, use_backend
 from mla_moe.modeling.kernels.experts import LowRank
@@ -104,3 +105,14 @@ def test_onednn_products_equal_torchs(tokens, inputs, outputs):
             (out := op(*leaves), *torch.autograd.grad(out.sin().sum(), leaves)) for op in (matmul.matmul, F.linear)
         ]
     assert_close(*results, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kept", [slice(-1, None), slice(1, 3)])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_slice_of_the_tokens_takes_no_batched_product(rows, kept):
+    """That would copy a frozen head for each row."""
+    x, weight = torch.randn(rows, 5, 8, requires_grad=True)[:, kept], torch.randn(6, 8)
+    with FlopCounterMode(display=False) as counter:
+        out = matmul.matmul(x, weight)
+    assert set(counter.get_flop_counts()["Global"]) == {torch.ops.aten.mm}
+    assert_close(out, x @ weight.T)
