@@ -103,6 +103,21 @@ def test_matrices_are_quantized_and_routers_and_norms_are_not(to, error, tmp_pat
         assert (tensor - source[name]).norm() <= (0 if is_exact else error) * tensor.norm(), name
 
 
+def test_int4_goes_to_gguf_and_back(tmp_path):
+    saved(tmp_path / "wide", hidden_size=32, moe_intermediate_size=32)
+    for source, output, to in (("wide", "int4", "int4"), ("int4", "a.gguf", "bf16"), ("a.gguf", "back", "int4")):
+        convert(tmp_path / source, tmp_path / output, "--to", to)
+    first, in_file, back = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / name, dtype="bfloat16").model.layers[1].mlp.experts
+        for name in ("int4", "a.gguf", "back")
+    )
+    expected = first.operand("down_proj").dequantize(torch.bfloat16)
+    assert torch.equal(in_file.down_proj, expected)
+    # Half a step, and at a group's peak, 7.5 times the rounding of its bf16 scale.
+    bound = back.down_proj_scale.float().repeat_interleave(32, -1) * (0.5 + 7.5 * 2**-8)
+    assert ((back.operand("down_proj").dequantize(torch.float32) - expected).abs() <= bound).all()
+
+
 def test_an_adapter_is_merged_into_the_file(tmp_path):
     saved(tmp_path / "model")
     settings = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
