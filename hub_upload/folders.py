@@ -15,7 +15,7 @@ from mla_moe.configuration.replacement import replacing
 from mla_moe.configuration.settings import read_settings
 from mla_moe.tokenization.files import TOKENIZER_FILES
 
-_STAGING_PREFIX = ".mla-moe-partial-"
+STAGING_PREFIX = ".mla-moe-partial-"
 # Left beside a new model, these files of an old one would be loaded with it or in its place.
 MODEL_FILES = (*CONFIG_FILES, *WEIGHT_FILES, "generation_config.json")
 # The others are not read where there is a tokenizer.json.
@@ -23,7 +23,7 @@ LOADED_TOKENIZER_FILES = tuple({*TOKENIZER_FILES} - {"vocab.json", "merges.txt",
 
 
 def refuse_full_folder(folder: Path) -> None:
-    if folder.exists() and any(not entry.name.startswith(_STAGING_PREFIX) for entry in folder.iterdir()):
+    if folder.exists() and any(not entry.name.startswith(STAGING_PREFIX) for entry in folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
 
 
@@ -67,7 +67,7 @@ def model_folder(folder: Path, overwrite: bool) -> Iterator[Path]:
     existed = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as staging:
+        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as staging:
             yield Path(staging)
             _move_in(Path(staging), folder)
     finally:
@@ -83,7 +83,7 @@ def model_file(file: Path, overwrite: bool) -> Iterator[Path]:
     if os.path.lexists(file) and not overwrite:
         raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
     file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=file.parent) as staging:
+    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=file.parent) as staging:
         yield (partial := Path(staging, "partial"))
         partial.replace(file)
 

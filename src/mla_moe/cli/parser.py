@@ -62,12 +62,19 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--draft-steps", type=_positive, default=1200, help="(%(default)s)")
     demo.add_argument("--held-out", type=_positive, default=100, help="test problems (%(default)s)")
 
-    summary = "Rewrite a Llama-style dense model with MLA, MoE and MTP; change a model's format; or merge an adapter."
+    summary = "Convert a model to DeepSeek-V3; fit its MTP module; change its format; or merge an adapter."
     convert = command("convert", summary, f"{DEMO_SOURCE} my-model")
     convert.add_argument("source", type=_model, help="folder or hub id, of a model or an adapter; or a GGUF file")
     convert.add_argument("output", type=Path, help="folder to write, or a file that ends in .gguf")
-    convert.add_argument("--experts", type=_positive, default=8, help="routed experts per layer (%(default)s)")
-    convert.add_argument("--top-k", type=_positive, default=2, help="routed experts per token (%(default)s)")
+    convert.add_argument("--data", help=f"text or chats to fit a smaller cache on, or prompts for --mtp: {_DATA}")
+    convert.add_argument("--kv-lora-rank", type=_positive, help="the latent's width (512, or half the source's cache)")
+    convert.add_argument("--context", type=_positive, help="longest rows to fit on and measure (4096)")
+    convert.add_argument("--tokens", type=_positive, help="of the data to fit on (32768, or 16 x the hidden size)")
+    convert.add_argument("--own-texts", type=int, help="chats that the model writes to fit on (96; 768 for --mtp)")
+    convert.add_argument("--steps", type=int, help="optimizer steps (128 for each layer; 1200 for --mtp)")
+    convert.add_argument("--mtp", action="store_true", help="fit an MTP module to a V3 model's own replies")
+    convert.add_argument("--experts", type=_positive, help="routed experts for a dense source (8; none with --data)")
+    convert.add_argument("--top-k", type=_positive, help="routed experts per token (2)")
     to = "q8_0 and q4_0 are for a .gguf file (bf16, but fp8 from an unquantised model to a folder)"
     convert.add_argument("--to", choices=["bf16", "fp8", "int4", "q8_0", "q4_0"], help=to)
     convert.add_argument("--power-of-two-scales", action="store_true", help="for FP8, as in DeepSeek-V3.1")

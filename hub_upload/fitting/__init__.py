@@ -1,0 +1,1 @@
+"""Fits latent attention and sigmoid routers to a model of another architecture, a layer at a time."""
