@@ -38,14 +38,16 @@ def model_of(side: str, source: Path | str) -> Any:
     return load(side, source, BEST_DTYPES[side])
 
 
-def _times_of_generate(side: str, source: Path | str, prompts: torch.Tensor, new_tokens: int) -> list[float]:
+def times_of_generate(
+    side: str, source: Path | str, prompts: torch.Tensor, new_tokens: int, **options: Any
+) -> list[float]:
     model, clock = model_of(side.split()[0], source), Clock()
     generate = model.generate
     if side == "mla-moe cuda":
         from mla_moe import use_backend
 
         generate = use_backend("cuda")(generate)
-    options = {"max_new_tokens": new_tokens + 1, "do_sample": False, "eos_token_id": None, "streamer": clock}
+    options |= {"max_new_tokens": new_tokens + 1, "do_sample": False, "eos_token_id": None, "streamer": clock}
     options |= {"cache_implementation": "static"} if side.endswith("static") else {}
     generate(prompts.to(model.device), attention_mask=torch.ones_like(prompts, device=model.device), **options)
     return [clock.times[0], clock.times[1], clock.times[-1]]
@@ -60,9 +62,9 @@ def llama_of(source: Path, positions: int, **options: Any) -> Any:
     return Llama(str(file), n_ctx=positions, flash_attn=True, verbose=False, **threads, **options)
 
 
-def _times_of_llama(source: Path, prompt: list[int], new_tokens: int) -> list[float]:
+def times_of_llama(source: Path, prompt: list[int], new_tokens: int, room: int = 0) -> list[float]:
     """It is fed given tokens, so its time holds no sampling."""
-    model, times = llama_of(source, len(prompt) + new_tokens), []
+    model, times = llama_of(source, max(room, len(prompt)) + new_tokens), []
     model.reset()
     for calls in ([], [prompt], [[token] for token in prompt[:new_tokens]]):
         for tokens in calls:
@@ -75,9 +77,9 @@ def measure(side: str, source: Any, shape: tuple[int, int], vocabulary: int, new
     """Decode and prefill speed."""
     prompts = torch.randint(3, vocabulary, shape, generator=torch.manual_seed(0))
     if side == "llama.cpp":
-        called, first, last = _times_of_llama(source, prompts[0].tolist(), new_tokens)
+        called, first, last = times_of_llama(source, prompts[0].tolist(), new_tokens)
     else:
-        called, first, last = _times_of_generate(side, source, prompts, new_tokens)
+        called, first, last = times_of_generate(side, source, prompts, new_tokens)
     return len(prompts) * new_tokens / (last - first), prompts.numel() / (first - called)
 
 

@@ -27,6 +27,7 @@ class Work(NamedTuple):
     mtp: bool = False  # on our side alone: TRL cannot train it
     checkpointing: bool = False
     fp8: bool | None = None  # if set, the weights are fp32, and the products FP8 or bf16
+    ids: tuple[int, ...] = ()  # real text, in place of random tokens
 
 
 WORKS = {
@@ -60,6 +61,8 @@ def measure(side: str, source: Path | str, work: Work, device: str, backend: str
             model.float()
         if work.mtp:
             model.model.add_mtp_module()
+        else:
+            model.config.mtp_loss_weight = 0
     else:
         from trl import SFTConfig, SFTTrainer
     from peft import LoraConfig
@@ -67,6 +70,8 @@ def measure(side: str, source: Path | str, work: Work, device: str, backend: str
     warm_up, timed = WARM_UP_AND_TIMED[device]
     shape = (warm_up + timed) * work.rows, work.length
     ids = torch.randint(3, model.config.vocab_size, shape, generator=torch.manual_seed(0))
+    if work.ids:
+        ids = torch.tensor(work.ids[: ids.numel()]).view(shape)
     datasets.disable_progress_bars()
     meter = Meter(device == "cuda")
     with tempfile.TemporaryDirectory() as scratch, kernels:

@@ -20,7 +20,14 @@ from transformers.utils.logging import tqdm
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.hub_upload.fitting.architectures import head_width, obstacle, part_to_fit, scales_of
-from mla_moe.hub_upload.upcycling import DEFAULT_EXPERTS, DEFAULT_TOP_K, check_experts_fit, kept_fields, moe_weights, upcycled_fields
+from mla_moe.hub_upload.upcycling import (
+    DEFAULT_EXPERTS,
+    DEFAULT_TOP_K,
+    check_experts_fit,
+    kept_fields,
+    moe_weights,
+    upcycled_fields,
+)
 from mla_moe.modeling.checkpoint.reader import CheckpointReader, missing_tensors_error
 from mla_moe.modeling.heads import MlaMoeForCausalLM
 
@@ -116,7 +123,9 @@ def _layer_weights(layer: Any, config: MlaMoeConfig, is_moe: bool) -> dict[str, 
     mlp = layer.mlp
     parts = {
         "self_attn": _attention_weights(layer.self_attn, layer.input_layernorm.weight, config),
-        "mlp": moe_weights(config, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight) if is_moe else mlp.state_dict(),
+        "mlp": moe_weights(config, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight)
+        if is_moe
+        else mlp.state_dict(),
         "input_layernorm": layer.input_layernorm.state_dict(),
         "post_attention_layernorm": layer.post_attention_layernorm.state_dict(),
     }

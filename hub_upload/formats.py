@@ -1,6 +1,5 @@
 """Rewrites a checkpoint's projections in another weight format. No model is built, and one shard is in memory."""
 
-import shutil
 from pathlib import Path
 
 import torch
@@ -12,7 +11,6 @@ from mla_moe.modeling.checkpoint.reader import CheckpointReader
 from mla_moe.modeling.checkpoint.shards import ShardWriter, publish
 from mla_moe.modeling.quantization import name_in_modules, split_suffix
 from mla_moe.modeling.quantization.interface import WeightFormat, is_projection
-from mla_moe.tokenization import write_tokenizer
 
 
 def convert_format(source: str, folder: Path, target: WeightFormat | None) -> None:
@@ -25,10 +23,7 @@ def convert_format(source: str, folder: Path, target: WeightFormat | None) -> No
     if target:
         model.config.quantization_config = target.settings()
     model.config.save_pretrained(folder)
-    if tokenizer := model.tokenizer_source():
-        write_tokenizer(tokenizer, folder)
-    for name, file in model.other_files().items():
-        shutil.copyfile(file, folder / name)
+    model.copy_other_files(folder)
 
 
 def _write_shards(reader: CheckpointReader, folder: Path) -> None:

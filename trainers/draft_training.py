@@ -18,7 +18,7 @@ from transformers import get_linear_schedule_with_warmup
 from mla_moe.modeling.batch.sequences import IGNORED, Sequences
 from mla_moe.tokenization import Conversation, encode_chats
 
-_GENERATION_BATCH, _BATCH = 50, 4
+_GENERATION_BATCH, _BATCH = 96, 4
 _LEARNING_RATE, _STATE_WEIGHT = 5e-4, 10.0
 
 
@@ -33,7 +33,7 @@ def _own_replies(model: Any, tokenizer: Any, chats: Sequence[Conversation], max_
     examples, ends = list[_Example](), torch.tensor(model.generation_config.eos_token_id, device=model.device)
     for start in tqdm(range(0, len(chats), _GENERATION_BATCH), desc="Replies to draft", unit="batch"):
         prompts = encode_chats(tokenizer, list(chats[start : start + _GENERATION_BATCH])).to(model.device)
-        ids = model.generate(**prompts, do_sample=False, max_new_tokens=max_new_tokens, use_cache=True)
+        ids = model.generate(**prompts, do_sample=False, max_new_tokens=max_new_tokens, use_cache=True, use_mtp=False)
         width = prompts["input_ids"].shape[1]
         is_end = torch.isin(ids[:, width:], ends).long()
         real = torch.cat([prompts["attention_mask"], is_end.cumsum(1) - is_end == 0], 1).bool()
@@ -49,16 +49,24 @@ def fit_drafts(
     """Train the MTP modules alone and in place, so that more of their draft tokens are accepted.
 
     Args:
-        model: A causal language model in fp32, with MTP modules.
+        model: A causal language model with MTP modules. In bf16, those alone are widened while they train.
         tokenizer: Its tokenizer, with a chat template.
         chats: The prompts. The hidden states of the model's greedy replies to them are held in memory.
         steps: Optimizer steps.
         max_new_tokens: The longest reply.
     """
-    backbone, parameters = model.base_model, list(model.base_model.mtp_parameters())
-    if not (chats and parameters and all(weight.dtype == torch.float32 for weight in parameters)):
-        raise ValueError("fit_drafts needs at least one chat, and a model in fp32 that has MTP modules.")
-    examples, rng = _own_replies(model.eval(), tokenizer, chats, max_new_tokens), random.Random(0)
+    modules, dtype = model.base_model.layers[model.config.num_hidden_layers :], model.dtype
+    if not (chats and modules and dtype in (torch.float32, torch.bfloat16)):
+        raise ValueError("fit_drafts needs at least one chat, and a model in fp32 or bf16 that has MTP modules.")
+    examples = _own_replies(model.eval(), tokenizer, chats, max_new_tokens)
+    modules.float()
+    with torch.autocast(model.device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False):
+        _train(model, examples, steps)
+    modules.to(dtype)
+
+
+def _train(model: Any, examples: list[_Example], steps: int) -> None:
+    backbone, parameters, rng = model.base_model, list(model.base_model.mtp_parameters()), random.Random(0)
     # The whole head would cost more than the modules. Learning the state keeps the other tokens down.
     vocabulary = torch.cat([example.ids for example in examples]).unique()
     head = model.lm_head.weight.detach()[vocabulary]
@@ -66,7 +74,7 @@ def fit_drafts(
     schedule = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
     for _ in tqdm(range(steps), desc="Fitting the drafts"):
         all_ids, all_labels, all_states = map(list, zip(*rng.choices(examples, k=_BATCH), strict=True))
-        ids, states = pad_sequence(all_ids, True), pad_sequence(all_states, True)
+        ids, states = pad_sequence(all_ids, True), pad_sequence(all_states, True).float()
         labels, sequences = pad_sequence(all_labels, True, IGNORED), Sequences(ids, None, None)
         losses = []
         for depth, (state, _) in enumerate(backbone.look_ahead(states, ids, sequences, detach=True), 1):

@@ -1,5 +1,6 @@
 """The model to convert: a checkpoint or GGUF file of the family, or a LoRA adapter and its base."""
 
+import shutil
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -17,7 +18,7 @@ from mla_moe.modeling.checkpoint.reader import CheckpointReader
 from mla_moe.modeling.checkpoint.shards import existing, shards_in
 from mla_moe.modeling.quantization import FORMATS, format_of
 from mla_moe.modeling.quantization.interface import WeightFormat
-from mla_moe.tokenization.files import has_tokenizer
+from mla_moe.tokenization.files import has_tokenizer, write_tokenizer
 
 _COPIED = ("LICENSE*", "generation_config.json")
 
@@ -71,6 +72,13 @@ class Source:
         folders = (_local(name, *_COPIED) for name in (self.base, self.name) if not is_gguf_path(name))
         files = (file for folder in folders for pattern in _COPIED for file in folder.glob(pattern))
         return {file.name: file for file in files if file.is_file()}
+
+    def copy_other_files(self, folder: Path) -> None:
+        """Those, and the tokenizer."""
+        if tokenizer := self.tokenizer_source():
+            write_tokenizer(tokenizer, folder)
+        for name, file in self.other_files().items():
+            shutil.copyfile(file, folder / name)
 
 
 def _local(name: str, *patterns: str) -> Path:

@@ -12,6 +12,10 @@ from mla_moe.modeling.kernels.matmul import CPU_HAS_BF16
 _BLOCK = 128
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def fast_dtype(device: torch.device) -> torch.dtype:
     has_bf16 = CPU_HAS_BF16 if device.type == "cpu" else torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float32

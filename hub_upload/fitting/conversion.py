@@ -1,7 +1,6 @@
 """Converts a model of another architecture into a plain `deepseek_v3` checkpoint with a smaller cache."""
 
 import logging
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
@@ -18,7 +17,7 @@ from mla_moe.configuration.ownership import file_digest
 from mla_moe.configuration.record import write_record
 from mla_moe.hub_upload.convert.source import Source
 from mla_moe.hub_upload.fitting.architectures import ARCHITECTURES, obstacle
-from mla_moe.hub_upload.fitting.attend import fast_dtype
+from mla_moe.hub_upload.fitting.attend import best_device, fast_dtype
 from mla_moe.hub_upload.fitting.layer_fit import States, fit_layer
 from mla_moe.hub_upload.fitting.own_text import own_text
 from mla_moe.hub_upload.fitting.progress import Progress
@@ -29,7 +28,7 @@ from mla_moe.hub_upload.fitting.teacher import Teacher
 from mla_moe.hub_upload.folders import model_folder, protect_input, refuse_full_folder
 from mla_moe.hub_upload.upcycling import DEFAULT_TOP_K, check_experts_fit
 from mla_moe.modeling.checkpoint.shards import ShardWriter, publish
-from mla_moe.tokenization import load_tokenizer, write_tokenizer
+from mla_moe.tokenization import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ class FitSettings:
     Args:
         kv_lora_rank: The latent's width. By default 512, or what halves the cache if that would save nothing.
         context: The longest rows to fit on and to measure. At most the source's own limit is used.
-        tokens: How much of the data to fit on. By default 32,768, or 16 times the hidden size if that is more.
+        tokens: How much of the data to fit on. By default 20,480, or 16 times the hidden size if that is more.
         own_texts: How many chats the source writes, to be fitted on beside the data.
         steps: Optimizer steps for each layer.
         experts: Routed experts for a dense source, which otherwise stays dense.
@@ -54,8 +53,8 @@ class FitSettings:
     kv_lora_rank: int | None = None
     context: int = 4096
     tokens: int | None = None
-    own_texts: int = 96
-    steps: int = 128
+    own_texts: int = 48
+    steps: int = 80
     experts: int | None = None
     top_k: int | None = None
 
@@ -71,7 +70,7 @@ def convert_fitted(
     model = Source(source)
     context = min(settings.context, getattr(model.config, "max_position_embeddings", settings.context))
     _check(model, settings, context)
-    teacher = Teacher(model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    teacher = Teacher(model, best_device())
     config = target_config(teacher, context, settings.kv_lora_rank, settings.experts, settings.top_k or DEFAULT_TOP_K)
     tokenizer = load_tokenizer(source)
     rows = data_rows(texts, tokenizer, settings.tokens, context, config.hidden_size)
@@ -79,7 +78,9 @@ def convert_fitted(
     shards = sorted(set(teacher.reader.shards.values()))
     progress = Progress(output, (list(map(file_digest, shards)), model.config.to_json_string(), rows, settings))
     with torch.random.fork_rng():
-        own = progress.load("own-text", teacher.device, lambda: _own_text(source, teacher, tokenizer, settings, context))
+        own = progress.load(
+            "own-text", teacher.device, lambda: _own_text(source, teacher, tokenizer, settings, context)
+        )
         rows = rows.with_own_text(own, context)
         states = _fit_layers(teacher, rows, config, settings.steps, progress)
         held_out, config.max_position_embeddings = measure(teacher, states, rows, context)
@@ -150,8 +151,6 @@ def _write(model: Source, teacher: Teacher, config: MlaMoeConfig, progress: Prog
         writer.add({name: tensor.cpu()})
     publish(folder, written := writer.flush())
     config.save_pretrained(folder)
-    write_tokenizer(model.name, folder)
-    for name, file in model.other_files().items():
-        shutil.copyfile(file, folder / name)
+    model.copy_other_files(folder)
     write_record(folder, model.name)
     return sum(sum(sizes.values()) for sizes in written.values())

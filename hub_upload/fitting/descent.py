@@ -1,7 +1,7 @@
 """Trains one layer's latent attention towards given outputs.
 
-The attention sink and the mean key make a few directions far steeper than the rest, and Adam needs four times the steps.
-So the inputs are partly whitened, and each block of 64 rows, which is about a head, takes a Muon step of its own.
+The attention sink and the mean key make a few directions far steeper than the rest, which slows Adam down. So the
+inputs are partly whitened, and each block of 64 rows, which is about a head, takes a Muon step of its own.
 """
 
 from collections.abc import Sequence
@@ -50,7 +50,13 @@ def _positions(length: int) -> Tensor:
 
 
 def descend(
-    start: LatentAttention, examples: Sequence[Example], channel_weights: Tensor, covariance: Tensor, turn: Tensor, steps: int, pace: float
+    start: LatentAttention,
+    examples: Sequence[Example],
+    channel_weights: Tensor,
+    covariance: Tensor,
+    turn: Tensor,
+    steps: int,
+    pace: float,
 ) -> LatentAttention:
     """One row in each step, computed in the dtype of the examples. `covariance` is that of their inputs.
 

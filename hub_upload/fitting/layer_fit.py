@@ -85,7 +85,9 @@ def _fit_attention(layer: TeacherLayer, states: States, config: MlaMoeConfig, st
     sample = states.sample(x).float()
     covariance = mean_products(sample, sample)
     longest = sorted(rows[: states.fitted], key=len)[-_SAMPLED_LONG_ROWS:]
-    sampled_rows = [row.float() for row in (*longest, *(rows[i] for i in torch.randperm(states.fitted)[:_SAMPLED_SHORT_ROWS]))]
+    sampled_rows = [
+        row.float() for row in (*longest, *(rows[i] for i in torch.randperm(states.fitted)[:_SAMPLED_SHORT_ROWS]))
+    ]
     exponents = torch.arange(0, config.qk_rope_head_dim, 2, device=x.device) / config.qk_rope_head_dim
     frequencies = config.rope_parameters["rope_theta"] ** -exponents
     turn = turns(torch.arange(max(states.lengths), device=x.device), frequencies)

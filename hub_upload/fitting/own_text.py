@@ -76,7 +76,9 @@ def _whole_sentences(text: str) -> str:
     return text[: end + 1] or text
 
 
-def _continued(model: Any, tokenizer: Any, prompts: Sequence[str], new_tokens: int) -> list[tuple[list[int], list[int]]]:
+def _continued(
+    model: Any, tokenizer: Any, prompts: Sequence[str], new_tokens: int
+) -> list[tuple[list[int], list[int]]]:
     """Each prompt's ids, and those of a sampled continuation, up to and with the token that ends it."""
     ends = model.generation_config.eos_token_id or tokenizer.eos_token_id or 0
     ends = ends if isinstance(ends, list) else [ends]

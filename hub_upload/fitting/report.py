@@ -67,11 +67,11 @@ def measure(teacher: Teacher, states: States, rows: Rows, context: int) -> tuple
     scored = {name: [row_scores(ids, *next(pairs)) for ids in group] for name, group in rows.held_out.items()}
     means = {name: torch.cat(group).mean(0) for name, group in scored.items()}
     qualities = {name: Quality(*mean[:2].exp().tolist(), float(mean[2])) for name, mean in means.items()}
-    return qualities, context_limit(torch.stack(scored[rows_of_length(context)]).mean(0)[:, 2])
+    return qualities, context_limit(scored[rows_of_length(context)][0][:, 2])
 
 
 def context_limit(kl: Tensor) -> int:
-    """From the KL at each position of a long row: halve the length until its second half is nearly as good as a start."""
+    """From the KL at each position: the length, halved until its second half is nearly as good as its start."""
     length, most = len(kl) + 1, kl[:SHORT_ROW].mean() + _MOST_EXTRA_KL
     while length > SHORT_ROW and kl[length // 2 : length].mean() > most:
         length = max(SHORT_ROW, length // 2)

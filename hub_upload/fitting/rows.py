@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from mla_moe.tokenization.documents import leading_ids, plain_ids
 
 SHORT_ROW = 512
-_DEFAULT_TOKENS = 2**15
+_DEFAULT_TOKENS = 20_480
 _TOKENS_READ = 2**20  # the rows are spread over this much of the data
 _TOKENS_PER_CHANNEL = 16  # with fewer, the regressions on a hidden state learn noise
-_HELD_OUT_LONG_ROWS, _HELD_OUT_CHATS = 2, 8
+_HELD_OUT_CHATS = 4
 _SHARE_IN_LONG_ROWS = 0.6
 
 Row = list[int]
@@ -53,7 +53,7 @@ def data_rows(texts: Iterable[str], tokenizer: Any, tokens: int | None, context:
             f"The data has {len(stream):,} tokens, and this model needs {fewest + context:,}: "
             f"{fewest:,} to fit on, and one row of --context to hold out."
         )
-    end = len(stream) - context * min(_HELD_OUT_LONG_ROWS, (len(stream) - fewest) // context)
+    end = len(stream) - context
     short, tokens = min(SHORT_ROW, context), min(tokens, end)
 
     def row(first: int, length: int) -> Row:
@@ -68,6 +68,6 @@ def data_rows(texts: Iterable[str], tokenizer: Any, tokens: int | None, context:
         first += length + gap
     held_out = {
         rows_of_length(short): [row(first, short) for first in range(end, len(stream) - short + 1, 2 * short)],
-        rows_of_length(context): [row(first, context) for first in range(end, len(stream), context)],
+        rows_of_length(context): [row(end, context)],
     }
     return Rows(fitted, held_out)

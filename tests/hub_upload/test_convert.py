@@ -29,6 +29,7 @@ def convert(*arguments):
         {"rope_parameters": LLAMA3 | SCALED},
         {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | SCALED},
         {"model_type": "mistral", "sliding_window": None},
+        {"model_type": "granite", **tiny.GRANITE_SCALES},
     ],
 )
 def test_the_converted_model_keeps_its_function(fields, tmp_path):
@@ -49,7 +50,8 @@ def test_the_converted_model_keeps_its_function(fields, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"model_type": "qwen2"}, "model_type is qwen2"),
+        ({"model_type": "qwen2"}, "attention biases can only be fitted. Pass --data"),
+        ({"model_type": "gemma"}, "model_type is gemma"),
         ({"attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),

@@ -36,6 +36,12 @@ FIELDS = {
     "eos_token_id": 1,
     "pad_token_id": 2,
 }
+GRANITE_SCALES = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 
 
 def config(**fields):
