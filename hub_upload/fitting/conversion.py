@@ -78,9 +78,7 @@ def convert_fitted(
     shards = sorted(set(teacher.reader.shards.values()))
     progress = Progress(output, (list(map(file_digest, shards)), model.config.to_json_string(), rows, settings))
     with torch.random.fork_rng():
-        own = progress.load(
-            "own-text", teacher.device, lambda: _own_text(source, teacher, tokenizer, settings, context)
-        )
+        own = progress.load("own-text", lambda: _own_text(source, teacher, tokenizer, settings, context))
         rows = rows.with_own_text(own, context)
         states = _fit_layers(teacher, rows, config, settings.steps, progress)
         held_out, config.max_position_embeddings = measure(teacher, states, rows, context)
@@ -129,8 +127,11 @@ def _fit_layers(teacher: Teacher, rows: Rows, config: MlaMoeConfig, steps: int, 
         hidden = teacher.tensor("embed_tokens.weight")[ids].float() * teacher.scales.embedding
         return 0, hidden, hidden.clone()
 
-    done, source, result = progress.load("states", teacher.device, embedded)
-    states, total = States(source, result, list(map(len, rows.all())), len(rows.fitted)), config.num_hidden_layers
+    done, source, result = progress.load("states", embedded)
+    states, total = (
+        States(source.to(teacher.device), result.to(teacher.device), list(map(len, rows.all())), len(rows.fitted)),
+        config.num_hidden_layers,
+    )
     for index in (bar := tqdm(range(done, total), desc="Fitting", unit="layer", initial=done, total=total)):
         torch.manual_seed(index)
         progress.save(f"layer-{index}", fit_layer(teacher.layer(index), states, config, steps, index))
@@ -145,7 +146,7 @@ def _write(model: Source, teacher: Teacher, config: MlaMoeConfig, progress: Prog
     """Returns the weights' size."""
     torch.manual_seed(0)
     indices = range(config.num_hidden_layers)
-    layers = (layer_tensors(teacher, i, progress.load(f"layer-{i}", teacher.device), config) for i in indices)
+    layers = (layer_tensors(teacher, i, progress.load(f"layer-{i}"), config) for i in indices)
     writer = ShardWriter(folder)
     for name, tensor in chain(outer_tensors(teacher), chain.from_iterable(layers)):
         writer.add({name: tensor.cpu()})

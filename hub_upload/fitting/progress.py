@@ -24,11 +24,11 @@ class Progress:
         torch.save(value, partial := self.folder / "partial")
         partial.replace(self.folder / name)
 
-    def load(self, name: str, device: torch.device, default: Callable[[], Any] | None = None) -> Any:
-        """`default` makes the value if none was saved, and then it is."""
+    def load(self, name: str, default: Callable[[], Any] | None = None) -> Any:
+        """On the CPU. `default` makes the value if none was saved, and then it is."""
         if default and not (self.folder / name).exists():
             self.save(name, default())
-        return torch.load(self.folder / name, device)
+        return torch.load(self.folder / name, "cpu")
 
     def delete(self) -> None:
         shutil.rmtree(self.folder)

@@ -171,6 +171,14 @@ def test_the_commands_run(saved, tmp_path, monkeypatch, capsys):
         assert (tmp_path / command / "model.safetensors").exists()
 
 
+def test_the_fitting_commands_run(tmp_path):
+    tiny.dense(tmp_path / "source", "mixtral", num_hidden_layers=1, num_local_experts=4)
+    (tmp_path / "data.txt").write_text("one two three four five six " * 50)
+    sizes = ["--context", 256, "--tokens", 768, "--own-texts", 0, "--steps", 1]
+    main(["convert", *map(str, [tmp_path / "source", tmp_path / "out", "--data", tmp_path / "data.txt", *sizes])])
+    assert load(tmp_path / "out")(tiny.tokens(1, 4)).logits.isfinite().all()
+
+
 @pytest.mark.parametrize(("share", "experts_on_cpu"), [(2, 0), (0.8, 2), (0.45, 4)])
 def test_auto_keeps_a_model_on_one_gpu_and_moves_out_only_experts(saved, share, experts_on_cpu):
     room = int(share * load(saved).get_memory_footprint())

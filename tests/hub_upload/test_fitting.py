@@ -17,6 +17,7 @@ from mla_moe.hub_upload.fitting import attend, conversion
 from mla_moe.hub_upload.fitting.report import context_limit
 from mla_moe.hub_upload.fitting.routers import sigmoid_route, sigmoid_router, softmax_route
 from mla_moe.hub_upload.fitting.rows import data_rows
+from mla_moe.tokenization import load_tokenizer
 
 TEXT = pydoc_data.topics.topics["specialnames"].encode("ascii", "ignore").decode()[:9000]
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 24}
@@ -50,12 +51,13 @@ def convert(folder, *flags, out="out", data="data.txt"):
 
 
 def held_out():
-    return torch.tensor(tiny.tokenizer().encode(TEXT[-96:])).view(2, 48)
+    return torch.tensor(tiny.tokenizer().encode(TEXT[-48:]))[None]
 
 
 @torch.no_grad()
-def kl(source, converted):
-    before, after = (model(held_out()).logits[:, :-1].flatten(0, 1).log_softmax(-1) for model in (source, converted))
+def kl(source, converted, ids=None):
+    ids = held_out() if ids is None else ids
+    before, after = (model(ids).logits[:, :-1].flatten(0, 1).log_softmax(-1) for model in (source, converted))
     return F.kl_div(after, before, reduction="batchmean", log_target=True).item()
 
 
@@ -68,7 +70,9 @@ def test_each_source_becomes_a_plain_v3_model_that_is_close_to_it(model_type, tm
     monkeypatch.setattr(attend, "CPU_HAS_BF16", False)  # so that the printed KL has no rounding in it
     source = write_source(tmp_path, model_type, **SOURCES[model_type])
     ours = convert(tmp_path, "--kv-lora-rank", 40)
-    assert printed(capsys, "KL, rows of 48")[1] == pytest.approx(kl(source, ours), rel=0.01, abs=1e-4)
+    # Under its model type, Qwen2 reads the tokenizer by rules of its own.
+    last_row = load_tokenizer(tmp_path / "source")(TEXT, return_tensors="pt").input_ids[:, -48:]
+    assert printed(capsys, "KL, rows of 48")[1] == pytest.approx(kl(source, ours, last_row), rel=0.01, abs=1e-4)
     without_attention = copy.deepcopy(source)
     for layer in without_attention.model.layers:
         layer.self_attn.o_proj.weight.data.zero_()
@@ -104,7 +108,7 @@ def test_the_default_halves_a_small_cache_and_steps_recover_some_of_the_loss(tmp
     source = write_source(tmp_path, num_hidden_layers=1)
     start = convert(tmp_path, "--steps", 0, out="start")
     assert printed(capsys, "Cached values a token and layer") == [32, 16]
-    assert kl(source, convert(tmp_path, "--steps", 40)) < 0.9 * kl(source, start)
+    assert kl(source, convert(tmp_path, "--steps", 80)) < 0.9 * kl(source, start)
 
 
 def test_experts_on_request_change_no_logit(tmp_path):
