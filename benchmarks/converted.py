@@ -84,7 +84,7 @@ class Benchmark:
 
     def needle(self) -> None:
         """One trial at each of five depths, in WikiText-2."""
-        lengths, haystack = (1024, 4096), Haystack(self.tokenizer, [self.wikitext[:200_000]])
+        lengths, haystack = self.args.lengths, Haystack(self.tokenizer, [self.wikitext[:200_000]])
         print_header(["Needles found of 5", *(f"{length:,} tokens" for length in lengths)])
         for side in self.args.sides:
             found = needle_test(self.model(side), haystack, lengths, trials=1)
@@ -163,6 +163,7 @@ def main() -> None:
     options.add_argument("--data", type=Path, required=True)
     options.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, help="for the first three parts")
+    options.add_argument("--lengths", nargs="+", type=int, default=[1024, 4096], help="of the needle test")
     args = options.parse_args()
     benchmark = Benchmark(args)
     for part in args.parts:

@@ -54,7 +54,10 @@ def main() -> None:
         for part in (part for part in args.parts if part != "lora"):
             model = quantized(args.model, part) if part == "Q4_K_M" else args.model
             if part == "source":
-                side, file = "transformers", Path(snapshot_download(args.source))
+                side, file = (
+                    "transformers",
+                    Path(args.source if Path(args.source).is_dir() else snapshot_download(args.source)),
+                )
             else:
                 side, file = "llama.cpp", model if part == "Q4_K_M" else gguf_file(model)
             theirs = in_own_process(speeds, side, file, ids[:context], args.runs)

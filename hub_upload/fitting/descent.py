@@ -35,7 +35,7 @@ class Example(NamedTuple):
 def _orthogonalized(update: Tensor) -> Tensor:
     """Muon's Newton-Schulz iteration on each block of rows. The result's entries are about 1."""
     blocks = F.pad(update, (0, 0, 0, -len(update) % _BLOCK)).unflatten(0, (-1, _BLOCK))
-    blocks = F.normalize(blocks, dim=(1, 2), eps=1e-20)
+    blocks = blocks / blocks.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
     for _ in range(5):
         gram = blocks @ blocks.mT
         blocks = blocks.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), blocks, beta=3.4445)

@@ -65,8 +65,8 @@ def measure(teacher: Teacher, states: States, rows: Rows, context: int) -> tuple
 
     pairs = zip(*(each.split(states.lengths)[states.fitted :] for each in (states.source, states.result)), strict=True)
     scored = {name: [row_scores(ids, *next(pairs)) for ids in group] for name, group in rows.held_out.items()}
-    means = {name: torch.cat(group).mean(0) for name, group in scored.items()}
-    qualities = {name: Quality(*mean[:2].exp().tolist(), float(mean[2])) for name, mean in means.items()}
+    means = {name: torch.cat(group).mean(0).tolist() for name, group in scored.items()}
+    qualities = {name: Quality(math.exp(before), math.exp(after), kl) for name, (before, after, kl) in means.items()}
     return qualities, context_limit(scored[rows_of_length(context)][0][:, 2])
 
 
