@@ -1,6 +1,7 @@
 """The released `deepseek_v3` fields, the four settings of the training objective, and what makes them impossible."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -38,13 +39,21 @@ _MINIMUMS = {
 }
 
 
-class OtherModelTypeError(ValueError):
-    def __init__(self, model_type: str, family: list[str]) -> None:
-        super().__init__(model_type, family)
-        self.model_type, self.family = model_type, family
+class UnimplementedError(ValueError):
+    """The config describes a possible model, which we would compute wrongly."""
+
+    def __init__(self, model_type: str, reason: str) -> None:
+        super().__init__(model_type, reason)
+        self.model_type, self.reason = model_type, reason
 
     def __str__(self) -> str:
-        return f"model_type must be one of {', '.join(self.family)}, not {self.model_type!r}."
+        return self.reason
+
+
+def _with_subclasses(base: type) -> Iterator[Any]:
+    for subclass in base.__subclasses__():
+        yield from _with_subclasses(subclass)
+    yield base
 
 
 @strict
@@ -90,13 +99,18 @@ class MlaMoeConfig(DeepseekV3Config):
         return config if isinstance(config, cls) else cls.from_dict(config.to_dict())
 
     @classmethod
+    def class_for(cls, model_type: str) -> Any:
+        """The member of the family. Where classes inherit their `model_type`, that is `cls` or else their base."""
+        members = {member.model_type: member for member in (*_with_subclasses(MlaMoeConfig), cls)}
+        if model_type not in members:
+            raise ValueError(f"model_type must be one of {', '.join(sorted(members))}, not {model_type!r}.")
+        return members[model_type]
+
+    @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """The fields' `model_type` picks the member of the family, since one model class loads them all."""
-        members = {member.model_type: member for member in (*MlaMoeConfig.__subclasses__(), MlaMoeConfig, cls)}
-        if (model_type := config_dict.get("model_type", cls.model_type)) not in members:
-            raise OtherModelTypeError(model_type, sorted(members))
-        member = members[model_type]
-        return super().from_dict(config_dict, **kwargs) if member is cls else member.from_dict(config_dict, **kwargs)
+        member = cls.class_for(config_dict.get("model_type", cls.model_type))
+        return super(MlaMoeConfig, member).from_dict(config_dict, **kwargs)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -129,7 +143,8 @@ class MlaMoeConfig(DeepseekV3Config):
         for name, values in self.implemented.items():
             if (value := getattr(self, name, values[0])) not in values:
                 wanted = " or ".join(map(repr, values))
-                raise ValueError(f"{name} must be {wanted} for {self.model_type}: {value!r} is not implemented.")
+                reason = f"{name} must be {wanted} for {self.model_type}: {value!r} is not implemented."
+                raise UnimplementedError(self.model_type, reason)
         check_quantization(settings_of(self))
         if self.q_lora_rank is not None and self.q_lora_rank < 1:
             raise ValueError(f"q_lora_rank must be positive, or None for a full-rank query, not {self.q_lora_rank}.")

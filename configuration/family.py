@@ -1,6 +1,4 @@
-"""The other model types that the one model serves. Each states its defaults, which are its stock class's, and how it
-differs from `deepseek_v3`.
-"""
+"""The other model types that the one model serves, and how each differs from `deepseek_v3`."""
 
 from typing import Any, ClassVar
 
@@ -8,6 +6,7 @@ from huggingface_hub.dataclasses import strict
 from transformers import logging
 
 from mla_moe.configuration.config import MlaMoeConfig
+from mla_moe.configuration.relative import DenseConfig, ListedMlpsConfig, RelativeConfig
 
 logger = logging.get_logger(__name__)
 
@@ -71,8 +70,8 @@ class MlaMoeDeepseekV2Config(MlaMoeConfig):
 
 
 @strict
-class MlaMoeGlm4MoeLiteConfig(MlaMoeConfig):
-    """V3's model. Its stock class reads the dense layers from a list, `mlp_layer_types`, which wins if it is given."""
+class MlaMoeGlm4MoeLiteConfig(ListedMlpsConfig):
+    """V3's model."""
 
     model_type = "glm4_moe_lite"
     stock_prefix: ClassVar[str] = "Glm4MoeLite"
@@ -97,19 +96,22 @@ class MlaMoeGlm4MoeLiteConfig(MlaMoeConfig):
     rms_norm_eps: float = 1e-5
     num_mtp_layers: int = 0
 
-    def __post_init__(self, **kwargs: Any) -> None:
-        if (kinds := kwargs.pop("mlp_layer_types", None)) is not None:
-            self.first_k_dense_replace = kinds.count("dense")
-            if list(kinds) != self._layer_kinds():
-                raise ValueError(f"mlp_layer_types must list every layer, the dense before the sparse, not {kinds}.")
-        super().__post_init__(**kwargs)
 
-    def _layer_kinds(self) -> list[str]:
-        dense = self.first_k_dense_replace or 0
-        return ["dense" if index < dense else "sparse" for index in range(self.num_hidden_layers)]
+class MlaMoeSarvamMlaConfig(RelativeConfig):
+    """V3's model, which is also its stock model."""
 
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"mlp_layer_types": self._layer_kinds()}
+    model_type = "sarvam_mla"
+    attribute_map: ClassVar = MlaMoeConfig.attribute_map | {
+        "num_experts": "n_routed_experts",
+        "num_shared_experts": "n_shared_experts",
+    }
 
 
-FAMILY = (MlaMoeConfig, MlaMoeKimiK2Config, MlaMoeDeepseekV2Config, MlaMoeGlm4MoeLiteConfig)
+class MlaMoeYoutuConfig(DenseConfig):
+    model_type, stock_prefix = "youtu", "Youtu"
+
+
+FAMILY = (
+    *(MlaMoeConfig, MlaMoeKimiK2Config, MlaMoeDeepseekV2Config, MlaMoeGlm4MoeLiteConfig),
+    *(MlaMoeSarvamMlaConfig, MlaMoeYoutuConfig),
+)

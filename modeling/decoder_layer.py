@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from mla_moe.configuration import MlaMoeConfig
+from mla_moe.configuration import FAMILY, MlaMoeConfig
 from mla_moe.modeling import kernels
 from mla_moe.modeling.attention import Attention
 from mla_moe.modeling.cache.interface import CacheView
@@ -60,13 +60,8 @@ class DecoderLayer(GradientCheckpointingLayer):
 
 
 # The trunk's layers have the stock class names, by which users' FSDP settings and device maps find them.
-class DeepseekV3DecoderLayer(DecoderLayer): ...
-
-
-class DeepseekV2DecoderLayer(DecoderLayer): ...
-
-
-class Glm4MoeLiteDecoderLayer(DecoderLayer): ...
+for _name in {f"{member.stock_prefix}DecoderLayer" for member in FAMILY}:
+    globals()[_name] = type(_name, (DecoderLayer,), {})
 
 
 def trunk_layer(config: MlaMoeConfig, layer_idx: int) -> DecoderLayer:

@@ -17,8 +17,9 @@ from transformers import initialization as init
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils.output_capturing import OutputRecorder
 
-from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig, OtherModelTypeError
+from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig, UnimplementedError
 from mla_moe.configuration.gguf_header import find_gguf
+from mla_moe.configuration.relative import RelativeConfig
 from mla_moe.modeling.attention import Attention
 from mla_moe.modeling.checkpoint.bnb_quantizer import BnbQuantizer
 from mla_moe.modeling.checkpoint.device_map import (
@@ -119,9 +120,13 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
     _supports_flex_attn = True
 
     def __new__(cls, config: Any = None, *_: Any, **__: Any) -> Any:
-        """Our classes stand in for V3's by name, so a model type that only borrows those must still get them."""
-        stock = cls._stock_class_for(getattr(config, "model_type", ""))
-        return super().__new__(cls) if stock is None else stock(config)
+        """Our classes stand in for the stock ones by name, so a variant that only those implement must get them."""
+        try:
+            if isinstance(config, PreTrainedConfig):
+                MlaMoeConfig.of(config)
+        except UnimplementedError as error:
+            return cls._stock_class_after(error)(config)
+        return super().__new__(cls)
 
     def __init__(self, config: PreTrainedConfig) -> None:
         config = MlaMoeConfig.of(config)
@@ -130,8 +135,11 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
         super().__init__(config)
 
     @classmethod
-    def _stock_class_for(cls, model_type: str) -> Any:
-        return compat.borrowed_stock_class(model_type, cls.__name__.removeprefix(OUR_PREFIX))
+    def _stock_class_after(cls, error: UnimplementedError) -> Any:
+        member, task = MlaMoeConfig.class_for(error.model_type), cls.__name__.removeprefix(OUR_PREFIX)
+        if not issubclass(member, RelativeConfig) or (stock := member.stock_model_class(task)) is None:
+            raise error
+        return stock
 
     def agreed(self, choice: int) -> int:
         """A choice that was made from a clock. Ranks that must run the same passes replace it with a common one."""
@@ -146,6 +154,8 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
                 init.normal_(weight, std=self.config.initializer_range)
         if isinstance(module, Router) and module.e_score_correction_bias is not None:
             init.zeros_(module.e_score_correction_bias)
+        if isinstance(module, nn.Embedding) and (std := getattr(self.config, "embedding_initializer_range", None)):
+            init.copy_(module.weight, module.weight * (std / self.config.initializer_range))
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
@@ -163,9 +173,8 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
             if kwargs.get("device_map") == "auto":
                 mark_as_placed(model)
             return loaded
-        except OtherModelTypeError as error:
-            if (stock := cls._stock_class_for(error.model_type)) is None:
-                raise
+        except UnimplementedError as error:
+            stock = cls._stock_class_after(error)
         finally:
             _loading_options.reset(token)
         return stock.from_pretrained(*args, **kwargs)

@@ -14,11 +14,12 @@ _MOST_EXPERTS = 1024
 
 def check_expressible(name: str, config: MlaMoeConfig) -> None:
     rule, rope = config.routing_rule(), config.rope_parameters
+    layers = config.num_hidden_layers + config.num_nextn_predict_layers
     limits_groups = rule["kept_groups"] < rule["groups"] < config.n_routed_experts
     differences = {
         "has no attention biases": config.attention_bias,
         "needs a qk_nope_head_dim of at least 1": not config.qk_nope_head_dim,
-        "needs a shared expert": not config.n_shared_experts,
+        "needs a shared expert": not config.n_shared_experts and config.first_k_dense_replace < layers,
         f"takes at most {_MOST_EXPERTS} routed experts": config.n_routed_experts > _MOST_EXPERTS,
         "scores a group by its two best experts, and group_limited_greedy by its best": (
             limits_groups and rule["group_top"] != 2

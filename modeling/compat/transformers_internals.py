@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache
 from transformers.models.auto import modeling_auto
-from transformers.models.deepseek_v3 import modeling_deepseek_v3
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.utils import peft_utils
 
@@ -97,12 +96,6 @@ def list_class_name(table: str, model_class: type) -> None:
     """
     require(modeling_auto, f"{table}_NAMES")
     getattr(modeling_auto, f"{table}_NAMES")["mla_moe"] = model_class.__name__
-
-
-def borrowed_stock_class(model_type: str, task: str) -> Any:
-    """The stock class for a task, such as `ForCausalLM`, of a type that has no model of its own and uses V3's."""
-    borrows = modeling_auto.MODEL_MAPPING_NAMES.get(model_type) == "DeepseekV3Model" and model_type != "deepseek_v3"
-    return getattr(modeling_deepseek_v3, f"DeepseekV3{task}", None) if borrows else None
 
 
 def seek_no_adapter_in(is_file: Callable[[Any], bool]) -> None:

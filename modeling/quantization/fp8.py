@@ -6,12 +6,12 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from mla_moe.configuration.quantization import RELEASED_FP8, check_fp8_variant
 from mla_moe.modeling.kernels.fp8 import BLOCK, FP8, BlockScaled, quantize, scales_shape
 from mla_moe.modeling.quantization.interface import WeightFormat
 
 SCALE_SUFFIX = "_scale_inv"  # despite the name, these scales multiply
 
-_RELEASED = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
 _POWER_OF_TWO = "ue8m0"
 _SCALE_DTYPES = ("F32", "BF16", "F16", "F8_E8M0")  # fp32 holds each of these exactly
 
@@ -26,14 +26,11 @@ class Fp8(WeightFormat):
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
-        for name, only in (_RELEASED | {"expert_dtype": cls.method}).items():
-            value = settings.get(name, only)
-            if (list(value) if isinstance(value, tuple) else value) != only:
-                raise ValueError(f"quantization_config's {name} must be {only!r}: {value!r} is not implemented.")
+        check_fp8_variant(settings)
         return cls(settings.get("scale_fmt") == _POWER_OF_TWO)
 
     def settings(self) -> dict[str, Any]:
-        return _RELEASED | ({"scale_fmt": _POWER_OF_TWO} if self.power_of_two else {})
+        return RELEASED_FP8 | ({"scale_fmt": _POWER_OF_TWO} if self.power_of_two else {})
 
     def quantize(self, matrix: Tensor, parts: int) -> BlockScaled:
         return quantize(matrix, parts, self.power_of_two)

@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig
 from mla_moe.configuration.family import FAMILY
 from mla_moe.configuration.gguf_header import HUB_OPTIONS, find_gguf, is_gguf_path
+from mla_moe.configuration.relative import RelativeConfig
 from mla_moe.modeling.checkpoint.gguf.reader import config_of
 from mla_moe.modeling.compat.transformers_internals import seek_no_adapter_in
 from mla_moe.modeling.heads import (
@@ -45,8 +46,9 @@ def register() -> None:
     for config_class in FAMILY:
         AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
         # transformers stacks the experts of an outside class only under a mapping that was registered from outside.
-        stacking = get_checkpoint_conversion_mapping(MlaMoeConfig.model_type)
-        register_checkpoint_conversion_mapping(config_class.model_type, stacking, overwrite=True)
+        stock_type = config_class.model_type if issubclass(config_class, RelativeConfig) else MlaMoeConfig.model_type
+        if stacking := get_checkpoint_conversion_mapping(stock_type):
+            register_checkpoint_conversion_mapping(config_class.model_type, stacking, overwrite=True)
         for model_class, table in AUTO_TABLES.items():
             # Not the Auto class's own `register`, which allows a model class only one config class.
             getattr(transformers, table).register(config_class, model_class, exist_ok=True)

@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV3Config, Tra
 
 from mla_moe import MlaMoeConfig
 from mla_moe.configuration import FAMILY
+from mla_moe.configuration.relative import DenseConfig
 
 # Of DeepSeek-V3, V2-Lite, Kimi-K2 and Moonlight, less those that name classes, code and quantisation.
 RELEASED_FIELDS = """
@@ -65,7 +66,7 @@ def saved_fields(config, folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize("member", FAMILY)
+@pytest.mark.parametrize("member", [each for each in FAMILY if not issubclass(each, DenseConfig)])
 def test_a_saved_config_has_every_released_field(member, tmp_path):
     saved = saved_fields(member(num_attention_heads=4, dtype="bfloat16"), tmp_path)
     assert saved.keys() >= set(RELEASED_FIELDS.split())

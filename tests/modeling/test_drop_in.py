@@ -18,7 +18,6 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, Cache, DynamicCache, StaticCache
 from transformers.cache_utils import DynamicSlidingWindowLayer, QuantizedLayer, StaticSlidingWindowLayer
-from transformers.models.deepseek_v3 import modeling_deepseek_v3 as stock_classes
 
 import mla_moe
 
@@ -303,20 +302,6 @@ def test_an_exported_model_routes_other_inputs(both):
     inputs, others = ({"input_ids": tiny.tokens(2, 6, seed=seed), "use_cache": False} for seed in (0, 1))
     exported = torch.export.export(both[0], (), inputs).module()
     assert_close(exported(**others).logits, both[1](**others).logits, **CLOSE)
-
-
-def test_a_model_type_that_borrows_the_stock_classes_still_gets_them(tmp_path):
-    config = transformers.AutoConfig.for_model("sarvam_mla", **tiny.FIELDS | NO_MTP)
-    stock_classes.DeepseekV3ForCausalLM(config).save_pretrained(tmp_path)
-    by_name = transformers.DeepseekV3ForCausalLM
-    models = (
-        load(tmp_path),
-        by_name.from_pretrained(tmp_path),
-        by_name(config),
-        AutoModelForCausalLM.from_config(config),
-    )
-    assert {type(model) for model in models} == {stock_classes.DeepseekV3ForCausalLM}
-    assert type(transformers.AutoModel.from_pretrained(tmp_path)) is stock_classes.DeepseekV3Model
 
 
 @pytest.mark.parametrize("task", ["Sequence", "Token"])

@@ -1,0 +1,137 @@
+"""V3's relatives, each against its stock class and through every interface."""
+
+import pytest
+import relatives
+import runs
+import tiny
+import torch
+import transformers
+from generating import assert_same, generate, uncached
+from peft import LoraConfig, get_peft_model
+from scaled import config_of, rewrite, stored
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto import modeling_auto
+
+from mla_moe import MlaMoeConfig, MlaMoeForCausalLM
+from mla_moe.evaluation.text import score_text
+from mla_moe.modeling.kernels import cpu
+from mla_moe.serving.messages import EngineRequest, PromptLogprobs, SamplingParams, TokenOutput
+from mla_moe.serving.scheduler import Scheduler
+from mla_moe.serving.scheduler_config import SchedulerConfig
+
+CLOSE = {"atol": 1e-4, "rtol": 0}
+IDS = tiny.tokens(2, 14)
+PROMPTS = tiny.padded([tiny.tokens(9), tiny.tokens(3)], "left")
+each_type = pytest.mark.parametrize("model_type", relatives.FIELDS)
+load = AutoModelForCausalLM.from_pretrained
+
+
+@each_type
+def test_a_type_matches_its_stock_class_and_saves_as_itself(model_type, tmp_path):
+    (stock := relatives.stock(model_type)).save_pretrained(tmp_path / "a")
+    assert type(stock).__module__.startswith("transformers.")
+    model, report = load(tmp_path / "a", output_loading_info=True)
+    assert type(model) is MlaMoeForCausalLM and not any(report.values())
+    for ids in (IDS, IDS[:, :3]):
+        assert_close(model(ids).logits, stock(ids).logits, **CLOSE)
+    assert_close(model(IDS, labels=IDS, logits_to_keep=1).loss, stock(IDS, labels=IDS).loss, **CLOSE)
+    assert_same(*(generate(each, **PROMPTS, max_new_tokens=4) for each in (model, stock)))
+
+    getattr(transformers, type(stock).__name__).from_pretrained(tmp_path / "a").save_pretrained(tmp_path / "b")
+    assert_close(stored(tmp_path / "b"), stored(tmp_path / "a"), atol=0, rtol=0)
+    assert all(
+        config_of(tmp_path / "b")[name] == config_of(tmp_path / "a")[name] for name in ("model_type", "architectures")
+    )
+    again = type(stock).from_pretrained(tmp_path / "b", experts_implementation="eager")
+    assert again(IDS).logits.equal(stock(IDS).logits)
+
+
+@each_type
+def test_every_auto_class_that_knows_a_type_still_does(model_type):
+    tables = [getattr(modeling_auto, name) for name in dir(modeling_auto) if name.endswith("_MAPPING")]
+    stock, ours = type(relatives.stock_config(model_type)), type(AutoConfig.for_model(model_type))
+    assert all(ours in table for table in tables if stock in table)
+
+
+@each_type
+def test_a_type_drafts_and_its_steps_are_replayed(model_type, monkeypatch):
+    replayed, replay = [], cpu.Tape.replay
+    monkeypatch.setattr(cpu.Tape, "replay", lambda tape: replayed.append(replay(tape)))
+    model = relatives.model(model_type)
+    expected = uncached(model, **PROMPTS, max_new_tokens=8)
+    assert_same(generate(model, **PROMPTS, max_new_tokens=8, use_mtp=False), expected)
+    assert len(replayed) == 6  # all but the prefill and the step that is recorded
+    assert_same(generate(model, **PROMPTS, max_new_tokens=8, use_mtp=True, num_assistant_tokens=2), expected)
+    assert len(replayed) > 6 + 8  # more than the trunk's steps alone
+
+
+@each_type
+def test_serving_and_evaluation_give_the_models_own_probabilities(model_type):
+    model, prompt = relatives.model(model_type), IDS[0].tolist()
+    scheduler = Scheduler(model, SchedulerConfig(200, chunk=6))
+    events = scheduler.step([EngineRequest(0, prompt, 1, 3, SamplingParams(logprobs=0), scores_prompt=True)])
+    while not scheduler.is_idle:
+        events += scheduler.step([])
+    tokens = [event for event in events if isinstance(event, TokenOutput)]
+    (echoed,) = (event for event in events if isinstance(event, PromptLogprobs))
+    ids = torch.tensor([prompt + [event.token for event in tokens]])
+    expected = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    served = [each[0][1] for each in (*echoed.logprobs, *(event.logprobs for event in tokens))]
+    assert_close(torch.tensor(served), expected, **CLOSE)
+    ids = torch.tensor([[0, *tiny.tokenizer().encode("some text")]])
+    score = score_text(model, tiny.tokenizer(), ["some text"])
+    assert score.nats / score.tokens == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+
+
+@each_type
+def test_a_type_trains_whole_and_under_lora(model_type, common):
+    model, stock = relatives.model(model_type).train(), relatives.stock(model_type)
+    stock.load_state_dict(dict(zip(stock.state_dict(), trunk_of(model, stock), strict=True)))
+    model(IDS, labels=IDS).cross_entropy.backward()
+    stock(IDS, labels=IDS).loss.backward()
+    assert_close(model.model.embed_tokens.weight.grad, stock.model.embed_tokens.weight.grad, **CLOSE)
+
+    before = {name: each.clone() for name, each in model.named_parameters()}
+    runs.sft(model, common | runs.ONE_SGD_STEP)
+    assert not [name for name, each in model.named_parameters() if each.equal(before[name])]
+    adapted = get_peft_model(model, LoraConfig()).state_dict()
+    assert any(".experts.lora_A" in name for name in adapted) == model.model.layers[-1].is_moe
+
+
+def trunk_of(model, stock):
+    return [model.state_dict()[name] for name in stock.state_dict()]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("youtu", {"hidden_act": "gelu"}),
+        ("sarvam_mla", {"hidden_act": "gelu"}),
+    ],
+)
+def test_a_variant_that_we_lack_is_left_to_transformers(model_type, fields, tmp_path):
+    (stock := relatives.stock(model_type, **fields)).save_pretrained(tmp_path)
+    by_name = getattr(transformers, type(stock).__name__)
+    assert {type(each) for each in (by_name.from_pretrained(tmp_path), by_name(stock.config))} == {type(stock)}
+    assert type(load(tmp_path)) is type(stock)
+    with pytest.raises(ValueError, match=next(iter(fields))):
+        MlaMoeConfig.from_pretrained(tmp_path)
+
+
+def test_another_variant_of_fp8_is_left_to_transformers(tmp_path):
+    (stock := relatives.stock_config("youtu")).save_pretrained(tmp_path)
+    rewrite(tmp_path, quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
+    assert type(AutoConfig.from_pretrained(tmp_path)) is type(stock)
+
+
+def test_sarvams_own_names_are_read():
+    rope = {"type": "deepseek_yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale_all_dim": 1.0}
+    fields = {"num_experts": 16, "head_dim": 576, "rope_scaling": rope, "max_position_embeddings": 163840}
+    config = AutoConfig.for_model("sarvam_mla", **fields)
+    assert (config.n_routed_experts, config.head_dim, config.rope_parameters["rope_type"]) == (16, 64, "yarn")
+
+
+def test_a_new_youtu_has_its_wider_embedding():
+    model = relatives.model("youtu", embedding_initializer_range=2.0, tie_word_embeddings=False)
+    assert model.model.embed_tokens.weight.std().item() == pytest.approx(2, rel=0.1)

@@ -1,0 +1,36 @@
+"""Tiny models of the types that `RelativeConfig` serves, ours and stock."""
+
+import tiny
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+# Stock's MiniCPM3 needs heads that divide the hidden size, and its grouped matmul aligned widths.
+_SHARED = tiny.FIELDS | {"hidden_size": 48, "num_nextn_predict_layers": 0}
+FIELDS = {
+    "sarvam_mla": {},
+    "youtu": {},
+}
+
+
+def fields_of(model_type, **fields):
+    return _SHARED | FIELDS[model_type] | fields
+
+
+def model(model_type, **fields):
+    """With an MTP module."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **fields_of(model_type, **{"num_nextn_predict_layers": 1} | fields))
+    return tiny.randomized(AutoModelForCausalLM.from_config(config))
+
+
+def stock_class(model_type):
+    return type(AutoConfig.for_model(model_type)).stock_model_class("ForCausalLM")
+
+
+def stock_config(model_type, **fields):
+    return type(AutoConfig.for_model(model_type))._stock_class()(**fields_of(model_type, **fields))
+
+
+def stock(model_type, **fields):
+    torch.manual_seed(0)
+    return tiny.randomized(stock_class(model_type)(stock_config(model_type, experts_implementation="eager", **fields)))
