@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
@@ -48,6 +48,14 @@ class UnimplementedError(ValueError):
 
     def __str__(self) -> str:
         return self.reason
+
+
+class Extras(NamedTuple):
+    """What a model has beyond V3's. The defaults add nothing."""
+
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what attention and the MLP add
+    logit_scale: float = 1.0
 
 
 def _with_subclasses(base: type) -> Iterator[Any]:
@@ -121,6 +129,9 @@ class MlaMoeConfig(DeepseekV3Config):
     def cached_widths(self) -> dict[str, int]:
         """The tensors that attention caches for each token and layer."""
         return {"latent": self.kv_lora_rank, "rope_key": self.qk_rope_head_dim}
+
+    def extras(self) -> Extras:
+        return Extras()
 
     def routing_rule(self) -> dict[str, Any]:
         """The fields of the routers' `RoutingRule`."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from huggingface_hub.dataclasses import strict
 from transformers import logging
 
-from mla_moe.configuration.config import MlaMoeConfig
+from mla_moe.configuration.config import Extras, MlaMoeConfig
 from mla_moe.configuration.relative import DenseConfig, ListedMlpsConfig, RelativeConfig
 
 logger = logging.get_logger(__name__)
@@ -111,7 +111,19 @@ class MlaMoeYoutuConfig(DenseConfig):
     model_type, stock_prefix = "youtu", "Youtu"
 
 
+class MlaMoeMiniCPM3Config(DenseConfig):
+    model_type, stock_prefix = "minicpm3", "MiniCPM3"
+    fixed: ClassVar = {"rope_interleave": False}
+
+    @property
+    def logits_scaling(self) -> float:  # TRL's fused head divides by it
+        return self.hidden_size / self.dim_model_base
+
+    def extras(self) -> Extras:
+        return Extras(self.scale_emb, self.scale_depth / self.num_hidden_layers**0.5, 1 / self.logits_scaling)
+
+
 FAMILY = (
     *(MlaMoeConfig, MlaMoeKimiK2Config, MlaMoeDeepseekV2Config, MlaMoeGlm4MoeLiteConfig),
-    *(MlaMoeSarvamMlaConfig, MlaMoeYoutuConfig),
+    *(MlaMoeSarvamMlaConfig, MlaMoeYoutuConfig, MlaMoeMiniCPM3Config),
 )

@@ -9,7 +9,7 @@ from mla_moe.modeling import kernels
 from mla_moe.modeling.attention import Attention
 from mla_moe.modeling.cache.interface import CacheView
 from mla_moe.modeling.kernels.routing import Routing
-from mla_moe.modeling.layers import MLP, RMSNorm
+from mla_moe.modeling.layers import MLP, RMSNorm, scaled
 from mla_moe.modeling.moe import MoE
 from mla_moe.modeling.recompute import recomputed
 
@@ -30,6 +30,7 @@ class DecoderLayer(GradientCheckpointingLayer):
         self.mlp = MoE(config) if self.is_moe else MLP(config.hidden_size, config.intermediate_size)
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.residual_scale = config.extras().residual_scale
 
     def forward(
         self,
@@ -47,16 +48,19 @@ class DecoderLayer(GradientCheckpointingLayer):
         recompute = (
             self.training and torch.is_grad_enabled() and not (cache_view.is_kept or self.gradient_checkpointing)
         )
-        hidden = kernels.add(hidden, recomputed(attend, hidden) if recompute else attend(hidden))
+        hidden = self._add(hidden, recomputed(attend, hidden) if recompute else attend(hidden))
         norm = self.post_attention_layernorm
         # A GPU's fused norm saves only its input anyway.
         normed = recomputed(norm, hidden) if recompute and hidden.is_cpu else norm(hidden)
         if not self.is_moe:
-            return kernels.add(hidden, self.mlp(normed))
+            return self._add(hidden, self.mlp(normed))
         if not output_routing:
-            return kernels.add(hidden, self.mlp(normed, forced_experts))
+            return self._add(hidden, self.mlp(normed, forced_experts))
         out, routing = self.mlp(normed, forced_experts, output_routing=True)
-        return kernels.add(hidden, out), *routing
+        return self._add(hidden, out), *routing
+
+    def _add(self, residual: Tensor, branch: Tensor) -> Tensor:
+        return kernels.add(residual, scaled(branch, self.residual_scale))
 
 
 # The trunk's layers have the stock class names, by which users' FSDP settings and device maps find them.

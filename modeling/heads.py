@@ -21,7 +21,7 @@ from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling.batch.sequences import IGNORED, Sequences
 from mla_moe.modeling.compat.transformers_internals import list_class_name
 from mla_moe.modeling.generation.mixin import MlaMoeGenerationMixin
-from mla_moe.modeling.layers import project
+from mla_moe.modeling.layers import project, scaled
 from mla_moe.modeling.model import MlaMoeModel, MlaMoeModelOutput
 from mla_moe.modeling.objective import Objective
 from mla_moe.modeling.pretrained import MlaMoePreTrainedModel
@@ -62,6 +62,9 @@ class MlaMoeForCausalLM(MlaMoeGenerationMixin, MlaMoePreTrainedModel):
         self.lm_head = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
         self.post_init()
 
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        return project(self.lm_head, scaled(hidden, self.model.logit_scale))
+
     @can_return_tuple
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(
@@ -96,7 +99,7 @@ class MlaMoeForCausalLM(MlaMoeGenerationMixin, MlaMoePreTrainedModel):
         with torch.no_grad() if mtp_only else nullcontext():
             trunk = self.model(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
         hidden = trunk.last_hidden_state
-        logits = project(self.lm_head, slice_logits_to_keep(hidden, logits_to_keep))
+        logits = self.compute_logits(slice_logits_to_keep(hidden, logits_to_keep))
 
         terms: dict[str, Tensor] = {}
         if labels is not None:

@@ -1,4 +1,4 @@
-"""The small layers: projections, RMSNorm and the SwiGLU MLP.
+"""The small layers: projections, the embedding, RMSNorm and the SwiGLU MLP.
 
 A projection is exactly an `nn.Linear`, since bitsandbytes, `torch.ao` and parts of PEFT take nothing else. While nobody
 has replaced or hooked one, our ops read its weight and do not call it.
@@ -61,6 +61,24 @@ def project(layer: Any, x: Tensor) -> Tensor:
         a, b = kernels.constant(layer.lora_A[name].weight), layer.lora_B[name].weight
         out = kernels.add_low_rank(out, dropped, a, b, layer.scaling[name])
     return out
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else kernels.scale(x, factor)
+
+
+class ScaledEmbedding(nn.Embedding):
+    def __init__(self, vocab_size: int, width: int, padding_idx: int | None, scale: float) -> None:
+        super().__init__(vocab_size, width, padding_idx)
+        self.embed_scale = scale  # PEFT scales an adapter's share by the attribute of this name
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().forward(ids) * self.embed_scale
+
+
+def embedding(vocab_size: int, width: int, padding_idx: int | None, scale: float) -> nn.Embedding:
+    sizes = vocab_size, width, padding_idx
+    return nn.Embedding(*sizes) if scale == 1 else ScaledEmbedding(*sizes, scale)
 
 
 class RMSNorm(nn.Module):

@@ -20,7 +20,7 @@ from mla_moe.modeling.checkpoint.loading import accept_released_layout
 from mla_moe.modeling.decoder_layer import split_routing, trunk_layer
 from mla_moe.modeling.generation.replay import replayable
 from mla_moe.modeling.kernels.routing import Routing
-from mla_moe.modeling.layers import RMSNorm
+from mla_moe.modeling.layers import RMSNorm, embedding
 from mla_moe.modeling.mtp import MtpLayer
 from mla_moe.modeling.pretrained import MlaMoePreTrainedModel
 from mla_moe.modeling.rope import RotaryEmbedding
@@ -54,7 +54,9 @@ class MlaMoeModel(MlaMoePreTrainedModel):
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         self.padding_idx = None if config.pad_token_id in ends else config.pad_token_id  # that row gets no gradient
         self.vocab_size = config.vocab_size
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
+        extras = config.extras()
+        self.embed_tokens = embedding(config.vocab_size, config.hidden_size, self.padding_idx, extras.embedding_scale)
+        self.logit_scale = extras.logit_scale  # for whoever applies a head to the hidden states
         self.layers = nn.ModuleList((trunk_layer if i < trunk else MtpLayer)(config, i) for i in range(total))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = RotaryEmbedding(config)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mla_moe.modeling.batch.sequences import IGNORED, Sequences
+from mla_moe.modeling.layers import scaled
 from mla_moe.modeling.losses import balance_loss, head_loss, logits_loss
 from mla_moe.modeling.model import MlaMoeModel, MlaMoeModelOutput
 
@@ -35,10 +36,12 @@ class Objective:
     def next_token(self, hidden: Tensor, logits: Tensor | None) -> tuple[Tensor, Tensor]:
         """The cross-entropy and the accuracy, from the logits if the caller has built them all anyway."""
         if self.callers_loss is not None:
-            logits = self.head(hidden) if logits is None else logits
+            logits = self.head(scaled(hidden, self.backbone.logit_scale)) if logits is None else logits
             scored = logits.new_zeros(()), logits.argmax(-1)
             return self.callers_loss(logits=logits), self._means(scored, self.targets)[1]
-        scored = head_loss(self.head, hidden, self.targets) if logits is None else logits_loss(logits, self.targets)
+        scored = (
+            self._head_loss(self.head, hidden, self.targets) if logits is None else logits_loss(logits, self.targets)
+        )
         return self._means(scored, self.targets)
 
     def training_terms(self, trunk: MlaMoeModelOutput, logits: Tensor | None, tokens: Tensor) -> dict[str, Tensor]:
@@ -50,7 +53,7 @@ class Objective:
     def drafting_terms(self, trunk: MlaMoeModelOutput, tokens: Tensor) -> dict[str, Tensor]:
         """The objective of the MTP modules alone. They learn the trunk's own choices, as a draft must guess those."""
         with torch.no_grad():
-            self.targets = head_loss(self.head, trunk.last_hidden_state, self.targets)[1].to(self.targets.device)
+            self.targets = self._head_loss(self.head, trunk.last_hidden_state, self.targets)[1].to(self.targets.device)
         self.detach = True
         added, terms = self.added_terms(trunk, tokens)
         return terms | {"loss": added}
@@ -70,7 +73,7 @@ class Objective:
                     self.sequences.targets(self.targets, depth),
                     self.backbone.mtp_module(depth).own_head,
                 )
-                scored = head_loss(own_head or self.head, state, targets, train_head=bool(own_head or not self.detach))
+                scored = self._head_loss(own_head or self.head, state, targets, bool(own_head or not self.detach))
                 loss, accuracy = self._means(scored, targets)
                 losses.append(loss)
                 accuracies.append(accuracy)
@@ -83,6 +86,9 @@ class Objective:
         terms["balance_loss"] = balance / self.count
         added = config.mtp_loss_weight * terms.get("mtp_loss", 0) + config.balance_loss_weight * terms["balance_loss"]
         return added, terms
+
+    def _head_loss(self, head: nn.Module, hidden: Tensor, targets: Tensor, train: bool = True) -> tuple[Tensor, Tensor]:
+        return head_loss(head, scaled(hidden, self.backbone.logit_scale), targets, train)
 
     def _means(self, scored: tuple[Tensor, Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
         loss, predictions = (value.to(targets.device) for value in scored)

@@ -61,7 +61,7 @@ def fit_drafts(
     examples, rng = _own_replies(model.eval(), tokenizer, chats, max_new_tokens), random.Random(0)
     # The whole head would cost more than the modules. Learning the state keeps the other tokens down.
     vocabulary = torch.cat([example.ids for example in examples]).unique()
-    head = model.lm_head.weight.detach()[vocabulary]
+    head = model.lm_head.weight.detach()[vocabulary] * backbone.logit_scale
     optimizer = torch.optim.AdamW(parameters, _LEARNING_RATE, betas=(0.9, 0.95), fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
     for _ in tqdm(range(steps), desc="Fitting the drafts"):

@@ -5,6 +5,7 @@ import math
 import torch
 
 from mla_moe.configuration import MlaMoeConfig
+from mla_moe.configuration.config import Extras
 from mla_moe.modeling.attention import LATENT_NORM_EPS
 from mla_moe.modeling.rope import RotaryEmbedding
 
@@ -16,7 +17,9 @@ def check_expressible(name: str, config: MlaMoeConfig) -> None:
     rule, rope = config.routing_rule(), config.rope_parameters
     layers = config.num_hidden_layers + config.num_nextn_predict_layers
     limits_groups = rule["kept_groups"] < rule["groups"] < config.n_routed_experts
+    extras = [name for name, value in config.extras()._asdict().items() if value != getattr(Extras(), name)]
     differences = {
+        f"gets no {' or '.join(extras)} from the deepseek2 files that we write": extras,
         "has no attention biases": config.attention_bias,
         "needs a qk_nope_head_dim of at least 1": not config.qk_nope_head_dim,
         "needs a shared expert": not config.n_shared_experts and config.first_k_dense_replace < layers,

@@ -18,7 +18,6 @@ from mla_moe.modeling.cache.paged import PagedCache, SlotList, SlotPool
 from mla_moe.modeling.generation.chunked_prefill import CHUNK_TOKENS, in_chunks
 from mla_moe.modeling.generation.drafter import Drafter, DraftState, unseen_tokens
 from mla_moe.modeling.kernels.transfers import to_device
-from mla_moe.modeling.layers import project
 
 
 @dataclass(eq=False)
@@ -64,7 +63,7 @@ class ModelRunner:
         places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
         origins, started = [SequenceState(row or SlotList()) for _, row in places], time.perf_counter()
         hidden = self.extend(origins, [tokens for tokens, _ in places])
-        logits = project(self.model.lm_head, torch.stack(hidden))[[places[key] for key in keys], None]
+        logits = self.model.compute_logits(torch.stack(hidden))[[places[key] for key in keys], None]
         self._seconds_per_prompt_token = (time.perf_counter() - started) / sum(len(tokens) for tokens, _ in places)
         for origin, (tokens, _) in zip(origins, places, strict=True):
             origin.draft_state.tokens = list(tokens[1:])

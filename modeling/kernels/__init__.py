@@ -8,7 +8,7 @@ from mla_moe.modeling.kernels.attention import attention, attention_with_weights
 from mla_moe.modeling.kernels.backends import use_backend
 from mla_moe.modeling.kernels.cross_entropy import linear_cross_entropy
 from mla_moe.modeling.kernels.dense import add_low_rank, linear, rms_norm, rotate, swiglu
-from mla_moe.modeling.kernels.elementwise import add, constant, gated, join, store
+from mla_moe.modeling.kernels.elementwise import add, constant, gated, join, scale, store
 from mla_moe.modeling.kernels.experts import adapted_experts, routed_experts
 from mla_moe.modeling.kernels.routing import route
 
@@ -28,6 +28,7 @@ __all__ = [
     "rotate",
     "route",
     "routed_experts",
+    "scale",
     "store",
     "swiglu",
     "use_backend",

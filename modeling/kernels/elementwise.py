@@ -14,6 +14,12 @@ def add(left: Tensor, right: Tensor) -> Tensor:
 
 
 @accelerated
+def scale(x: Tensor, factor: Tensor | float) -> Tensor:
+    """`x` is [batch, tokens, width]. A `factor` for each token is [batch or 1, tokens, 1]."""
+    return (x * factor).to(x.dtype)
+
+
+@accelerated
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 

@@ -15,6 +15,7 @@ from transformers.models.auto import modeling_auto
 
 from mla_moe import MlaMoeConfig, MlaMoeForCausalLM
 from mla_moe.evaluation.text import score_text
+from mla_moe.hub_upload.convert.gguf_writer import write_gguf
 from mla_moe.modeling.kernels import cpu
 from mla_moe.serving.messages import EngineRequest, PromptLogprobs, SamplingParams, TokenOutput
 from mla_moe.serving.scheduler import Scheduler
@@ -107,6 +108,7 @@ def trunk_of(model, stock):
     ("model_type", "fields"),
     [
         ("youtu", {"hidden_act": "gelu"}),
+        ("minicpm3", {"mlp_bias": True}),
         ("sarvam_mla", {"hidden_act": "gelu"}),
     ],
 )
@@ -135,3 +137,18 @@ def test_sarvams_own_names_are_read():
 def test_a_new_youtu_has_its_wider_embedding():
     model = relatives.model("youtu", embedding_initializer_range=2.0, tie_word_embeddings=False)
     assert model.model.embed_tokens.weight.std().item() == pytest.approx(2, rel=0.1)
+
+
+def test_trls_fused_head_scales_minicpm3s_logits(common):
+    model, ids = relatives.model("minicpm3"), runs.ROWS[0][None]
+    trainer = runs.sft_trainer(model, common, eval_dataset=runs.DATA.select([0]))
+    expected = model.eval()(ids, labels=ids).loss
+    assert_close(trainer.model(input_ids=ids, labels=ids, fused_lm_head=True).loss, expected)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item())
+
+
+@pytest.mark.parametrize(("model_type", "cause"), [("minicpm3", "residual_scale")])
+def test_gguf_refuses_what_it_cannot_hold(model_type, cause, tmp_path):
+    relatives.stock_config(model_type).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=cause):
+        write_gguf(str(tmp_path), tmp_path / "model.gguf")

@@ -9,6 +9,7 @@ _SHARED = tiny.FIELDS | {"hidden_size": 48, "num_nextn_predict_layers": 0}
 FIELDS = {
     "sarvam_mla": {},
     "youtu": {},
+    "minicpm3": {"dim_model_base": 16, "scale_emb": 3},
 }
 
 

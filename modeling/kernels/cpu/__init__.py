@@ -11,7 +11,7 @@ last bit. So neither batching nor speculative decoding can change a near-tie.
 
 from mla_moe.modeling.kernels.cpu.attention import attention, latent_attention
 from mla_moe.modeling.kernels.cpu.dense import add_low_rank, linear, rms_norm, rotate
-from mla_moe.modeling.kernels.cpu.elementwise import add, gated, join, store
+from mla_moe.modeling.kernels.cpu.elementwise import add, gated, join, scale, store
 from mla_moe.modeling.kernels.cpu.experts import adapted_experts, routed_experts, swiglu
 from mla_moe.modeling.kernels.cpu.ggml_operands import dequantize
 from mla_moe.modeling.kernels.cpu.routing import route
@@ -33,6 +33,7 @@ __all__ = [
     "rotate",
     "route",
     "routed_experts",
+    "scale",
     "store",
     "swiglu",
 ]

@@ -1,5 +1,7 @@
 """Elementwise ops and copies. torch is as fast at these, but a tape cannot record torch's ops."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from mla_moe.modeling.kernels.cpu import simd
 from mla_moe.modeling.kernels.cpu.emitter import LANES
 from mla_moe.modeling.kernels.cpu.matmul import task_range
-from mla_moe.modeling.kernels.cpu.operands import activations, readable, task_count
+from mla_moe.modeling.kernels.cpu.operands import activations, is_plain, readable, task_count
 from mla_moe.modeling.kernels.cpu.stages import Stage
 from mla_moe.modeling.kernels.cpu.tape import launch, output
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
@@ -54,6 +56,29 @@ def gated(gate: Tensor, up: Tensor) -> Tensor | None:
 
 def join(left: Tensor, right: Tensor) -> Tensor | None:
     return _binary_op(_join, left, right, 2)
+
+
+@Stage
+def _scale(task: int, tasks: int, x: np.ndarray, factors: Any, factor: float, out: np.ndarray) -> None:
+    for row in range(*task_range(len(out), task, tasks)):
+        own = simd.splat(factor if factors is None else factors[row % len(factors), 0])
+        for column in range(0, out.shape[1], LANES):
+            simd.store(out, row, column, simd.load(x, row, column) * own)
+
+
+def scale(x: Tensor, factor: Tensor | float) -> Tensor | None:
+    if (rows := activations(x, width := x.shape[-1])) is None:
+        return None
+    factors: tuple[Tensor | None, float]
+    if not isinstance(factor, Tensor):
+        factors = None, float(factor)
+    elif is_plain(factor, torch.float32) and factor.shape in ((*x.shape[:-1], 1), (1, *x.shape[1:-1], 1)):
+        factors = factor.reshape(-1, 1), 1.0
+    else:
+        return None
+    out = output(x.shape, x.dtype)
+    launch(_scale(task_count(x.numel(), x.numel() // width), rows, *factors, out))
+    return out
 
 
 @Stage

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mla_moe.modeling.batch.sequences import IGNORED
 from mla_moe.modeling.generation.chunked_prefill import of_similar_length
+from mla_moe.modeling.layers import scaled
 from mla_moe.modeling.losses import head_loss
 from mla_moe.tokenization.control_tokens import ControlTokens
 from mla_moe.trainers.balancing import backbone_of
@@ -72,7 +73,8 @@ def score_text(
         targets = ids[:, 1:]
         # The padding is on the right, where no token sees it.
         trunk = backbone(ids[:, :-1].clamp(min=0), use_cache=False, output_routing=True)
-        score.nats += head_loss(model.get_output_embeddings(), trunk.last_hidden_state, targets)[0].item()
+        hidden = scaled(trunk.last_hidden_state, backbone.logit_scale)
+        score.nats += head_loss(model.get_output_embeddings(), hidden, targets)[0].item()
         real = (targets != IGNORED).flatten().cpu()
         score.tokens += int(real.sum())
         for load, routing in zip(score.expert_load, trunk.routings, strict=True):

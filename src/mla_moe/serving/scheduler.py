@@ -22,7 +22,6 @@ from mla_moe.modeling.generation.draft_length import MAX_DEPTH
 from mla_moe.modeling.generation.loop import Speculation, verify
 from mla_moe.modeling.generation.runner import ModelRunner, SequenceState, Step
 from mla_moe.modeling.generation.sampler import NO_TOKEN
-from mla_moe.modeling.layers import project
 from mla_moe.serving.cache_manager import CacheManager
 from mla_moe.serving.messages import (
     Admitted,
@@ -122,7 +121,7 @@ class Scheduler:
         for request, state, is_finite in zip(chunks, states, finite, strict=True):
             self.cache.commit_prefill(request, is_finite)
             if not request.num_uncomputed:
-                logits = project(self.runner.model.lm_head, state[None])
+                logits = self.runner.model.compute_logits(state[None])
                 (self._start_decode if request.inputs.n else self._send_kv)(request, logits)
         return True
 
@@ -132,7 +131,7 @@ class Scheduler:
             return
         for tile in hidden.split(_SCORED_AT_ONCE):
             if targets := request.prompt[len(scored) + 1 : len(scored) + 1 + len(tile)]:
-                logits = project(self.runner.model.lm_head, tile[: len(targets)])
+                logits = self.runner.model.compute_logits(tile[: len(targets)])
                 scored += logprobs_of(logits, targets, request.inputs.sampling.logprobs or 0)
 
     def _send_kv(self, request: Request, logits: Tensor) -> None:
