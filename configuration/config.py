@@ -56,6 +56,7 @@ class Extras(NamedTuple):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what attention and the MLP add
     logit_scale: float = 1.0
+    post_mlp_layernorm: bool = False  # on an MoE's output
 
 
 def _with_subclasses(base: type) -> Iterator[Any]:
@@ -81,6 +82,7 @@ class MlaMoeConfig(DeepseekV3Config):
     base_model_ep_plan: ClassVar[None] = None
 
     stock_prefix: ClassVar[str] = "DeepseekV3"
+    optional_tensors: ClassVar[tuple[str, ...]] = ()  # the endings of names that files may lack
     # A config may carry these. Any other value describes a model that we would compute wrongly.
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = {
         "hidden_act": ("silu",),

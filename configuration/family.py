@@ -123,7 +123,16 @@ class MlaMoeMiniCPM3Config(DenseConfig):
         return Extras(self.scale_emb, self.scale_depth / self.num_hidden_layers**0.5, 1 / self.logits_scaling)
 
 
+class MlaMoeAXK1Config(ListedMlpsConfig, RelativeConfig):
+    model_type, stock_prefix = "axk1", "AXK1"
+    implemented: ClassVar = MlaMoeConfig.implemented | {"topk_method": ("noaux_tc", "none")}
+    optional_tensors = ("e_score_correction_bias",)  # the release routes without it, which is a bias of zero
+
+    def extras(self) -> Extras:
+        return Extras(post_mlp_layernorm=True)
+
+
 FAMILY = (
     *(MlaMoeConfig, MlaMoeKimiK2Config, MlaMoeDeepseekV2Config, MlaMoeGlm4MoeLiteConfig),
-    *(MlaMoeSarvamMlaConfig, MlaMoeYoutuConfig, MlaMoeMiniCPM3Config),
+    *(MlaMoeSarvamMlaConfig, MlaMoeYoutuConfig, MlaMoeMiniCPM3Config, MlaMoeAXK1Config),
 )

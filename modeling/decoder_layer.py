@@ -30,7 +30,10 @@ class DecoderLayer(GradientCheckpointingLayer):
         self.mlp = MoE(config) if self.is_moe else MLP(config.hidden_size, config.intermediate_size)
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.residual_scale = config.extras().residual_scale
+        extras = config.extras()
+        self.residual_scale, self.norms_mlp = extras.residual_scale, extras.post_mlp_layernorm and self.is_moe
+        if self.norms_mlp:
+            self.post_mlp_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(
         self,
@@ -52,12 +55,12 @@ class DecoderLayer(GradientCheckpointingLayer):
         norm = self.post_attention_layernorm
         # A GPU's fused norm saves only its input anyway.
         normed = recomputed(norm, hidden) if recompute and hidden.is_cpu else norm(hidden)
-        if not self.is_moe:
-            return self._add(hidden, self.mlp(normed))
-        if not output_routing:
-            return self._add(hidden, self.mlp(normed, forced_experts))
-        out, routing = self.mlp(normed, forced_experts, output_routing=True)
-        return self._add(hidden, out), *routing
+        if self.is_moe and output_routing:
+            out, routing = self.mlp(normed, forced_experts, output_routing=True)
+        else:
+            out, routing = self.mlp(normed, forced_experts) if self.is_moe else self.mlp(normed), ()
+        hidden = self._add(hidden, self.post_mlp_layernorm(out) if self.norms_mlp else out)
+        return (hidden, *routing) if routing else hidden
 
     def _add(self, residual: Tensor, branch: Tensor) -> Tensor:
         return kernels.add(residual, scaled(branch, self.residual_scale))

@@ -107,7 +107,7 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
     supports_gradient_checkpointing = True
     _skip_keys_device_placement: ClassVar = ["cache", "cache_view"]
     _keep_in_fp32_modules_strict: ClassVar = ["e_score_correction_bias"]
-    _keys_to_ignore_on_load_unexpected: ClassVar = [rf"layers\.\d+\.{re.escape(copy)}" for copy in MTP_COPIES]
+    _keys_to_ignore_on_load_unexpected: ClassVar = ["inv_freq", *(rf"layers\.\d+\.{re.escape(c)}" for c in MTP_COPIES)]
     _can_compile_fullgraph = True
     _can_record_outputs: ClassVar = {
         "hidden_states": DecoderLayer,
@@ -194,8 +194,12 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
         if hasattr(self, "score"):  # it has no use for a language model's MTP layers
             mtp = tuple(name.partition("eh_proj")[0] for name in loading_info.unexpected_keys if ".eh_proj." in name)
             loading_info.unexpected_keys = {name for name in loading_info.unexpected_keys if not name.startswith(mtp)}
+        optional = self.config.optional_tensors
+        self._keys_to_ignore_on_load_missing = {*(self._keys_to_ignore_on_load_missing or ()), *optional}
         # A classifier's `score` is new by design, and one of two tied tensors is enough.
-        missing = {name for name in loading_info.missing_keys if not name.startswith("score.")}
+        missing = {
+            name for name in loading_info.missing_keys if not (name.startswith("score.") or name.endswith(optional))
+        }
         for tied in self.all_tied_weights_keys.items():
             if not missing.issuperset(tied):
                 missing.difference_update(tied)

@@ -18,6 +18,11 @@ STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 MTP_COPIES = {"embed_tokens.weight": "embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
 
 
+def released_name(name: str) -> str:
+    """Stock's A.X-K1 holds a norm inside its MoE. Its files, and our model, hold it beside that."""
+    return name.replace(".mlp.post_mlp_layernorm.", ".post_mlp_layernorm.")
+
+
 def parts_of(name: str) -> int:
     """How many matrices lie one above the other in this tensor."""
     return len(STACKS.get(name.rpartition(".")[2], (name,)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mla_moe.modeling.checkpoint.layout import STACKS, mtp_copy_names, released_views
+from mla_moe.modeling.checkpoint.layout import STACKS, mtp_copy_names, released_name, released_views
 from mla_moe.modeling.checkpoint.reader import CheckpointReader, missing_tensors_error
 from mla_moe.modeling.moe import Experts, Router
 from mla_moe.modeling.quantization import format_holding, split_suffix
@@ -29,6 +29,7 @@ def fit_to_checkpoint(model: PreTrainedModel, reader: CheckpointReader) -> None:
             if weight is not None and weight.get_dtype() == "F32" and module.weight.element_size() < 4:
                 module.weight = nn.Parameter(module.weight.float())
     _untie_different_copies(model, reader)
+    _keep_unused_norms(model, reader)
 
 
 def _match_mtp_count(model: PreTrainedModel, reader: CheckpointReader) -> None:
@@ -41,6 +42,14 @@ def _match_mtp_count(model: PreTrainedModel, reader: CheckpointReader) -> None:
     # A new classifier has no MTP modules. One that was saved with them keeps them, as its optimizer's state expects.
     while hasattr(model, "score") and "score.weight" in reader.slices and reader.has_layer(len(backbone.layers)):
         backbone.add_mtp_module()
+
+
+def _keep_unused_norms(model: PreTrainedModel, reader: CheckpointReader) -> None:
+    """A.X-K1's files have a `post_mlp_layernorm` in the dense layers too. As a buffer, it is saved but not trained."""
+    for index, layer in enumerate(model.base_model.layers):
+        if not layer.is_moe and f"layers.{index}.post_mlp_layernorm.weight" in reader.slices:
+            layer.post_mlp_layernorm = nn.Module()
+            layer.post_mlp_layernorm.register_buffer("weight", torch.empty_like(layer.input_layernorm.weight))
 
 
 def _are_equal(reader: CheckpointReader, first: str, second: str) -> bool:
@@ -160,6 +169,8 @@ def _check_format(name: str, given: Tensor, held: Tensor) -> None:
 
 def accept_released_layout(backbone: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook for `load_state_dict`: a resuming `Trainer` passes it a file's tensors as they are, shard by shard."""
+    for name in [name for name in state_dict if name != released_name(name)]:
+        state_dict[released_name(name)] = state_dict.pop(name)
     for name, held in backbone.named_parameters(prefix.removesuffix(".")):
         if name in state_dict:
             _check_format(name, state_dict[name], held)

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mla_moe.modeling.checkpoint.layout import parts_of
+from mla_moe.modeling.checkpoint.layout import parts_of, released_name
 from mla_moe.modeling.kernels.weights import QuantizedWeight
 from mla_moe.modeling.quantization import FORMATS, name_in_modules, split_suffix
 from mla_moe.modeling.quantization.interface import WeightFormat
@@ -46,7 +46,7 @@ class CheckpointReader:
             except SafetensorError as error:
                 raise OSError(f"The shard {shard} is truncated or damaged ({error}).") from error
             for full_name in file.keys():  # noqa: SIM118
-                name = name_in_modules(full_name.removeprefix("model."))
+                name = name_in_modules(released_name(full_name.removeprefix("model.")))
                 self.slices[name] = file.get_slice(full_name)
                 self.full_names[name], self.shards[name] = full_name, shard
 

@@ -33,7 +33,7 @@ def resolving_targets(config: Any, model: Any) -> Iterator[None]:
     if config.peft_type != "LORA" or not isinstance(getattr(model, "config", None), MlaMoeConfig):
         yield
         return
-    if not (config.target_modules or config.target_parameters):
+    if by_default := not (config.target_modules or config.target_parameters):
         config.target_modules = set(_DEFAULT_TARGETS)
     if config.use_dora:
         _leave_out_experts(config, model)
@@ -45,6 +45,10 @@ def resolving_targets(config: Any, model: Any) -> Iterator[None]:
     finally:
         for name, layer in adapted.items():
             model.set_submodule(name, layer)
+    # PEFT translates names only for the model types that it lists.
+    has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
+    if by_default and has_experts and not (config.target_parameters or config.use_dora):
+        config.target_parameters = {"experts.gate_up_proj", "experts.down_proj"}
 
 
 def _base_of(module: Any) -> nn.Module | None:

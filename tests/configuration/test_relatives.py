@@ -88,7 +88,7 @@ def test_serving_and_evaluation_give_the_models_own_probabilities(model_type):
 @each_type
 def test_a_type_trains_whole_and_under_lora(model_type, common):
     model, stock = relatives.model(model_type).train(), relatives.stock(model_type)
-    stock.load_state_dict(dict(zip(stock.state_dict(), trunk_of(model, stock), strict=True)))
+    assert not model.load_state_dict(stock.state_dict(), strict=False).unexpected_keys
     model(IDS, labels=IDS).cross_entropy.backward()
     stock(IDS, labels=IDS).loss.backward()
     assert_close(model.model.embed_tokens.weight.grad, stock.model.embed_tokens.weight.grad, **CLOSE)
@@ -100,15 +100,12 @@ def test_a_type_trains_whole_and_under_lora(model_type, common):
     assert any(".experts.lora_A" in name for name in adapted) == model.model.layers[-1].is_moe
 
 
-def trunk_of(model, stock):
-    return [model.state_dict()[name] for name in stock.state_dict()]
-
-
 @pytest.mark.parametrize(
     ("model_type", "fields"),
     [
         ("youtu", {"hidden_act": "gelu"}),
         ("minicpm3", {"mlp_bias": True}),
+        ("axk1", {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
         ("sarvam_mla", {"hidden_act": "gelu"}),
     ],
 )
@@ -147,8 +144,20 @@ def test_trls_fused_head_scales_minicpm3s_logits(common):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item())
 
 
-@pytest.mark.parametrize(("model_type", "cause"), [("minicpm3", "residual_scale")])
+@pytest.mark.parametrize(("model_type", "cause"), [("minicpm3", "residual_scale"), ("axk1", "post_mlp_layernorm")])
 def test_gguf_refuses_what_it_cannot_hold(model_type, cause, tmp_path):
     relatives.stock_config(model_type).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=cause):
         write_gguf(str(tmp_path), tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+def test_axk1s_release_has_no_routing_bias_and_an_unused_norm(original_format, tmp_path):
+    relatives.stock("axk1").save_pretrained(tmp_path, save_original_format=original_format)
+    tensors = {name: each for name, each in stored(tmp_path).items() if not name.endswith("correction_bias")}
+    rewrite(tmp_path, tensors | {(unused := "model.layers.0.post_mlp_layernorm.weight"): (norm := torch.rand(48))})
+    model, report = load(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert_close(model(IDS).logits, relatives.stock_class("axk1").from_pretrained(tmp_path)(IDS).logits, **CLOSE)
+    model.save_pretrained(tmp_path / "out")
+    assert stored(tmp_path / "out")[unused].equal(norm)

@@ -10,6 +10,7 @@ FIELDS = {
     "sarvam_mla": {},
     "youtu": {},
     "minicpm3": {"dim_model_base": 16, "scale_emb": 3},
+    "axk1": {},
 }
 
 
