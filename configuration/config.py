@@ -57,6 +57,8 @@ class Extras(NamedTuple):
     residual_scale: float = 1.0  # of what attention and the MLP add
     logit_scale: float = 1.0
     post_mlp_layernorm: bool = False  # on an MoE's output
+    # Llama 4's beta and length: a query is scaled by 1 + beta * log(1 + position // length).
+    query_scaling: tuple[float, int] | None = None
 
 
 def _with_subclasses(base: type) -> Iterator[Any]:
@@ -82,6 +84,7 @@ class MlaMoeConfig(DeepseekV3Config):
     base_model_ep_plan: ClassVar[None] = None
 
     stock_prefix: ClassVar[str] = "DeepseekV3"
+    stacks_experts: ClassVar[bool] = False  # in its files too, where V3's have a tensor for each
     optional_tensors: ClassVar[tuple[str, ...]] = ()  # the endings of names that files may lack
     # A config may carry these. Any other value describes a model that we would compute wrongly.
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = {

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
-from transformers import logging
+from transformers import PreTrainedConfig, logging
 
 from mla_moe.configuration.config import Extras, MlaMoeConfig
 from mla_moe.configuration.relative import DenseConfig, ListedMlpsConfig, RelativeConfig
@@ -132,7 +132,29 @@ class MlaMoeAXK1Config(ListedMlpsConfig, RelativeConfig):
         return Extras(post_mlp_layernorm=True)
 
 
+class MlaMoeMistral4Config(RelativeConfig):
+    """Softmax scores and no routing bias, as in V2, but with V3's groups and normalised gates."""
+
+    model_type, stock_prefix, stacks_experts = "mistral4", "Mistral4", True
+    ignore_keys_at_rope_validation: ClassVar = {"llama_4_scaling_beta", "max_position_embeddings"}
+    implemented: ClassVar = MlaMoeConfig.implemented | {
+        "scoring_func": ("softmax",),
+        "topk_method": (None,),
+        "bias_update_speed": (0,),
+    }
+
+    def routing_rule(self) -> dict[str, Any]:
+        return super().routing_rule() | {"softmax": True}
+
+    def extras(self) -> Extras:
+        beta, length = map(self.rope_parameters.get, ("llama_4_scaling_beta", "original_max_position_embeddings"))
+        return Extras(query_scaling=(beta, length) if beta else None)
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return PreTrainedConfig.to_diff_dict(self)  # its readers know only `rope_parameters`
+
+
 FAMILY = (
     *(MlaMoeConfig, MlaMoeKimiK2Config, MlaMoeDeepseekV2Config, MlaMoeGlm4MoeLiteConfig),
-    *(MlaMoeSarvamMlaConfig, MlaMoeYoutuConfig, MlaMoeMiniCPM3Config, MlaMoeAXK1Config),
+    *(MlaMoeSarvamMlaConfig, MlaMoeYoutuConfig, MlaMoeMiniCPM3Config, MlaMoeAXK1Config, MlaMoeMistral4Config),
 )

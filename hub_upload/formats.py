@@ -21,6 +21,11 @@ def convert_format(source: str, folder: Path, target: WeightFormat | None) -> No
     `source` is the folder or hub id of a model, or of an adapter, which is merged into its base.
     """
     model = Source(source)
+    if target and target.file_suffixes and model.config.stacks_experts:
+        kind = model.config.model_type
+        raise ValueError(
+            f"{target.title} files have a tensor for each expert, and transformers reads {kind}'s in stacks."
+        )
     _write_shards(model.open(target), folder)
     if target:
         model.config.quantization_config = target.settings()

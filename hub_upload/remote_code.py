@@ -31,7 +31,8 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping, r
 {imports}
 
 # This stacks the experts on loading. No stock class is replaced.
-register_checkpoint_conversion_mapping("{model_type}", get_checkpoint_conversion_mapping("deepseek_v3"), overwrite=True)
+if stacking := get_checkpoint_conversion_mapping("{model_type}"):
+    register_checkpoint_conversion_mapping("{model_type}", stacking, overwrite=True)
 {registrations}
 """
 

@@ -24,6 +24,7 @@ class Attention(nn.Module):
         self.nope, self.value_width = config.qk_nope_head_dim, config.v_head_dim
         self.low_rank_query = config.q_lora_rank is not None
         self.interleaved = bool(config.rope_interleave)
+        self.scales_queries = config.extras().query_scaling is not None
         self.dropout = config.attention_dropout or 0.0
         self.scale = yarn_apply_mscale(config.rope_parameters, (self.nope + self.rope) ** -0.5)
 
@@ -51,6 +52,9 @@ class Attention(nn.Module):
             query = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, x)))
         else:
             query = project(self.q_proj, x)
+        if self.scales_queries:
+            rotation, query_scale = rotation.split_with_sizes((self.rope, 1), -1)
+            query = kernels.scale(query, query_scale)
         query = query.view(batch, tokens, -1, self.nope + self.rope)
         latent, rope_key = project(self.kv_a_proj_with_mqa, x).split_with_sizes((self.rank, self.rope), -1)
         latent = self.kv_a_layernorm(latent)

@@ -218,7 +218,7 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
         """transformers' method. It writes the released layout, with the MTP modules."""
         quantizer = getattr(self, "hf_quantizer", None)
         if quantizer is None or isinstance(quantizer, SavesGivenTensors):
-            compat.set_saved_conversions(self, stacking())
+            compat.set_saved_conversions(self, [] if self.config.stacks_experts else stacking())
         if not compat.has_loaded_adapter(self):
             describe_quantization(self)
             state_dict = self.state_dict() if state_dict is None else state_dict

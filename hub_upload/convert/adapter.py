@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -55,8 +55,8 @@ class Adapter:
         whole = (key for key in self.file.slices if not re.search(r"\.(modules_to_save|original_module)\.", key))
         return {_checkpoint_name(key): key for key in whole if not _FACTOR.fullmatch(key)}
 
-    def changes(self, config: MlaMoeConfig) -> Iterator[tuple[str, tuple[int, int], Change]]:
-        """Each adapted matrix's name and shape, and what is done to it."""
+    def changes(self, config: MlaMoeConfig, stored: Container[str]) -> Iterator[tuple[str, tuple[int, ...], Change]]:
+        """Each adapted matrix's name and shape, and what is done to it. `stored` has the names in the base's files."""
         for layer in dict.fromkeys(match[1] for key in self.file.slices if (match := _FACTOR.fullmatch(key))):
             module = _checkpoint_name(layer)
             if f"{layer}.lora_embedding_A" in self.file.slices:
@@ -70,6 +70,9 @@ class Adapter:
             # The keys do not say which stack a wrapper is for.
             is_gate_up = (outputs, inputs) == (2 * config.moe_intermediate_size, config.hidden_size)
             stack, experts = "gate_up_proj" if is_gate_up else "down_proj", config.n_routed_experts
+            if f"{module}.{stack}" in stored:
+                yield f"{module}.{stack}", (experts, outputs, inputs), partial(self._adapt_stack, layer, stack)
+                continue
             for expert in range(experts):
                 for part, projection in enumerate(STACKS[stack]):
                     shape = (outputs // len(STACKS[stack]), inputs)
@@ -112,6 +115,12 @@ class Adapter:
         if (key := f"{layer}.lora_magnitude_vector") not in self.file.slices:
             raise missing_tensors_error(self.name, [key])
         return weight * (self.file.read(key, torch.float32) / weight.norm(dim=1))[:, None]
+
+    def _adapt_stack(self, layer: str, stack: str, weights: Tensor) -> Tensor:
+        for expert, matrix in enumerate(weights):
+            for part, weight in enumerate(matrix.chunk(len(STACKS[stack]))):
+                weight.copy_(self._adapt_expert(layer, stack, len(weights), expert, part, weight))
+        return weights
 
     def _adapt_expert(self, layer: str, stack: str, experts: int, expert: int, part: int, weight: Tensor) -> Tensor:
         """All experts' factors lie in two matrices: A by expert and then rank, B by rank and then expert."""

@@ -36,7 +36,7 @@ class MergingReader(CheckpointReader):
         self.slices = {name: each for name, each in base.slices.items() if not split_suffix(name)[1]}
         self.full_names = {name: base.full_names[name] for name in self.slices}
 
-        changes = list(adapter.changes(config))
+        changes = list(adapter.changes(config, self.slices))
         adapted = {*self._replaced, *(name for name, _, _ in changes)}
         self._copies = shared_by_mtp(base, config) if adapted & {EMBEDDING, HEAD} else {}
         if config.tie_word_embeddings and adapted & {EMBEDDING, HEAD}:  # PEFT adapts the two separately

@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.models.auto import modeling_auto
 
 from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig
 from mla_moe.configuration.family import FAMILY
@@ -34,6 +35,8 @@ __all__ = [
     "use_backend",
 ]
 
+# These list some types' language models too.
+_OTHER_TABLES = [f"MODEL_FOR_{task}_MAPPING" for task in ("PRETRAINING", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM")]
 _NOT_FOR_TOKENIZERS = {"code_revision", "config", "dtype", "gguf_file", "quantization_config", "use_fast"}
 
 
@@ -55,6 +58,9 @@ def register() -> None:
             # TRL looks up `architectures[0]` on the package. The stock class stays available in its own module.
             for package in packages:
                 setattr(package, model_class.__name__.replace(OUR_PREFIX, config_class.stock_prefix), model_class)
+        for table in _OTHER_TABLES:
+            if config_class.model_type in getattr(modeling_auto, f"{table}_NAMES"):
+                getattr(transformers, table).register(config_class, MlaMoeForCausalLM, exist_ok=True)
     _register_gguf()
 
 

@@ -66,7 +66,9 @@ def saved_fields(config, folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize("member", [each for each in FAMILY if not issubclass(each, DenseConfig)])
+@pytest.mark.parametrize(
+    "member", [each for each in FAMILY if not (issubclass(each, DenseConfig) or each.stacks_experts)]
+)
 def test_a_saved_config_has_every_released_field(member, tmp_path):
     saved = saved_fields(member(num_attention_heads=4, dtype="bfloat16"), tmp_path)
     assert saved.keys() >= set(RELEASED_FIELDS.split())

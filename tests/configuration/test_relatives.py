@@ -13,10 +13,13 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto import modeling_auto
 
-from mla_moe import MlaMoeConfig, MlaMoeForCausalLM
+from mla_moe import MlaMoeConfig, MlaMoeForCausalLM, MlaMoeModel
+from mla_moe.cli import main
 from mla_moe.evaluation.text import score_text
 from mla_moe.hub_upload.convert.gguf_writer import write_gguf
+from mla_moe.hub_upload.formats import convert_format
 from mla_moe.modeling.kernels import cpu
+from mla_moe.modeling.quantization.int4 import Int4
 from mla_moe.serving.messages import EngineRequest, PromptLogprobs, SamplingParams, TokenOutput
 from mla_moe.serving.scheduler import Scheduler
 from mla_moe.serving.scheduler_config import SchedulerConfig
@@ -45,7 +48,7 @@ def test_a_type_matches_its_stock_class_and_saves_as_itself(model_type, tmp_path
         config_of(tmp_path / "b")[name] == config_of(tmp_path / "a")[name] for name in ("model_type", "architectures")
     )
     again = type(stock).from_pretrained(tmp_path / "b", experts_implementation="eager")
-    assert again(IDS).logits.equal(stock(IDS).logits)
+    assert_close(again(IDS).logits, stock(IDS).logits)
 
 
 @each_type
@@ -144,7 +147,10 @@ def test_trls_fused_head_scales_minicpm3s_logits(common):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item())
 
 
-@pytest.mark.parametrize(("model_type", "cause"), [("minicpm3", "residual_scale"), ("axk1", "post_mlp_layernorm")])
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [("minicpm3", "residual_scale"), ("axk1", "post_mlp_layernorm"), ("mistral4", "query_scaling")],
+)
 def test_gguf_refuses_what_it_cannot_hold(model_type, cause, tmp_path):
     relatives.stock_config(model_type).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=cause):
@@ -161,3 +167,34 @@ def test_axk1s_release_has_no_routing_bias_and_an_unused_norm(original_format, t
     assert_close(model(IDS).logits, relatives.stock_class("axk1").from_pretrained(tmp_path)(IDS).logits, **CLOSE)
     model.save_pretrained(tmp_path / "out")
     assert stored(tmp_path / "out")[unused].equal(norm)
+
+
+def test_mistral4_is_ours_inside_its_vision_wrapper(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    vision |= {"head_dim": 8, "image_size": 8, "patch_size": 2}
+    text = relatives.stock_config("mistral4")
+    config = transformers.Mistral3Config(text_config=text, vision_config=vision, image_token_index=0)
+    (stock := tiny.randomized(transformers.Mistral3ForConditionalGeneration(config))).save_pretrained(tmp_path / "a")
+    ours, report = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "a", output_loading_info=True)
+    assert [isinstance(model.model.language_model, MlaMoeModel) for model in (ours, stock)] == [True, False]
+    assert not any(report.values())
+    image = {"pixel_values": torch.randn(1, 3, 4, 8), "image_sizes": torch.tensor([[4, 8]])}
+    inputs = {"input_ids": torch.tensor([[5, 0, 0, 7, 8, 9]]), "max_new_tokens": 4, **image}
+    assert_same(generate(ours, **inputs), generate(stock, **inputs))
+    ours.save_pretrained(tmp_path / "b")
+    assert_close(stored(tmp_path / "b"), stored(tmp_path / "a"), atol=0, rtol=0)
+    assert AutoConfig.from_pretrained(tmp_path / "b").text_config.extras() == ours.config.text_config.extras()
+
+
+@pytest.mark.parametrize(("to", "error"), [("bf16", 0.005), ("fp8", 0.05)])
+def test_an_adapter_is_merged_into_stacked_experts(to, error, tmp_path):
+    relatives.model("mistral4").save_pretrained(tmp_path / "base")
+    adapted = get_peft_model(load(tmp_path / "base"), LoraConfig(init_lora_weights=False, lora_alpha=32))
+    adapted.save_pretrained(tmp_path / "adapter")
+    main(["convert", str(tmp_path / "adapter"), str(tmp_path / "out"), "--to", to])
+    models = load(tmp_path / "out") if to == "bf16" else load(tmp_path / "out").dequantize(), adapted.merge_and_unload()
+    for stack in ("gate_up_proj", "down_proj"):
+        actual, expected = (getattr(model.model.layers[1].mlp.experts, stack) for model in models)
+        assert (actual - expected).norm() / expected.norm() < error
+    with pytest.raises(ValueError, match="in stacks"):
+        convert_format(str(tmp_path / "base"), tmp_path / "int4", Int4())

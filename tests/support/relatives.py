@@ -1,21 +1,32 @@
 """Tiny models of the types that `RelativeConfig` serves, ours and stock."""
 
+import copy
+
 import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # Stock's MiniCPM3 needs heads that divide the hidden size, and its grouped matmul aligned widths.
 _SHARED = tiny.FIELDS | {"hidden_size": 48, "num_nextn_predict_layers": 0}
+_LLAMA_4_YARN = {
+    "rope_type": "yarn",
+    "factor": 1024.0,
+    "original_max_position_embeddings": 4,
+    "llama_4_scaling_beta": 0.5,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 FIELDS = {
     "sarvam_mla": {},
     "youtu": {},
     "minicpm3": {"dim_model_base": 16, "scale_emb": 3},
     "axk1": {},
+    "mistral4": {"qk_nope_head_dim": 6, "rope_parameters": _LLAMA_4_YARN, "max_position_embeddings": 4096},
 }
 
 
 def fields_of(model_type, **fields):
-    return _SHARED | FIELDS[model_type] | fields
+    return copy.deepcopy(_SHARED | FIELDS[model_type] | fields)
 
 
 def model(model_type, **fields):

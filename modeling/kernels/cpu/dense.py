@@ -131,11 +131,11 @@ def _rotate(
 
 def rotate(query: Tensor, key: Tensor, rotation: Tensor, interleaved: bool) -> tuple[Tensor, Tensor] | None:
     (batch, tokens, _, width), (rows, positions, rope) = query.shape, rotation.shape
-    queries, keys = activations(query, width), activations(key, rope)
-    if queries is None or keys is None or key.dtype != query.dtype or not readable(torch.float32, rotation):
+    queries, keys, angles = activations(query, width), activations(key, rope), activations(rotation, rope)
+    if queries is None or keys is None or angles is None or (key.dtype, angles.dtype) != (query.dtype, torch.float32):
         return None
     if key.shape != (batch, tokens, rope) or positions != tokens or rows not in (1, batch) or rope > width:
         return None
     outs = output(query.shape, query.dtype), output(key.shape, key.dtype)
-    launch(_rotate(task_count(4 * query.numel(), batch * tokens), queries, keys, rotation, interleaved, *outs))
+    launch(_rotate(task_count(4 * query.numel(), batch * tokens), queries, keys, angles, interleaved, *outs))
     return outs

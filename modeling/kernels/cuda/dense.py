@@ -85,7 +85,7 @@ def _rotate(
 
 
 def rotate(query: Tensor, key: Tensor, rotation: Tensor, interleaved: bool) -> tuple[Tensor, Tensor] | None:
-    query, key = query.contiguous(), key.contiguous()
+    query, key, rotation = query.contiguous(), key.contiguous(), rotation.contiguous()
     (batch, tokens, heads, width), (rows, positions, rope) = query.shape, rotation.shape
     if not (readable(query, query, key) and readable(rotation, rotation) and rotation.device == query.device):
         return None

@@ -95,6 +95,11 @@ def test_rotate(on, tokens, heads, nope, pairs, per_row, interleaved):
     on.check("rotate", query, key, torch.randn(1 + per_row, tokens, 2 * pairs), interleaved)
 
 
+@given(few, widths, st.sampled_from([0, 1, 2]))
+def test_scale(cpu, tokens, width, rows):
+    cpu.check("scale", cpu.values(2, tokens, width), torch.randn(rows, tokens, 3)[..., 2:] if rows else 0.3)
+
+
 @given(few, widths, widths)
 def test_swiglu(on, tokens, hidden, width):
     gate, up, down = on.weights(width, hidden), on.weights(width, hidden), on.weights(hidden, width)
