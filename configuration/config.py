@@ -50,6 +50,16 @@ class UnimplementedError(ValueError):
         return self.reason
 
 
+class Indexing(NamedTuple):
+    """The indexer of sparse attention."""
+
+    heads: int
+    width: int
+    top_k: int
+    interleaved: bool  # its RoPE's pairs
+    shared_layers: frozenset[int]  # these have none, and take an earlier layer's choice
+
+
 class Extras(NamedTuple):
     """What a model has beyond V3's. The defaults add nothing."""
 
@@ -59,6 +69,7 @@ class Extras(NamedTuple):
     post_mlp_layernorm: bool = False  # on an MoE's output
     # Llama 4's beta and length: a query is scaled by 1 + beta * log(1 + position // length).
     query_scaling: tuple[float, int] | None = None
+    indexer: Indexing | None = None
 
 
 def _with_subclasses(base: type) -> Iterator[Any]:
@@ -133,7 +144,8 @@ class MlaMoeConfig(DeepseekV3Config):
 
     def cached_widths(self) -> dict[str, int]:
         """The tensors that attention caches for each token and layer."""
-        return {"latent": self.kv_lora_rank, "rope_key": self.qk_rope_head_dim}
+        widths = {"latent": self.kv_lora_rank, "rope_key": self.qk_rope_head_dim}
+        return widths | ({"index_key": indexer.width} if (indexer := self.extras().indexer) else {})
 
     def extras(self) -> Extras:
         return Extras()
@@ -150,9 +162,12 @@ class MlaMoeConfig(DeepseekV3Config):
             "group_top": 2,
         }
 
+    def minimums(self) -> dict[str, int]:
+        return _MINIMUMS
+
     def check(self) -> None:
         """Raise a `ValueError` that names the field, if no model can have this config."""
-        for name, minimum in _MINIMUMS.items():
+        for name, minimum in self.minimums().items():
             value = getattr(self, name)
             if value is None or not value >= minimum:
                 raise ValueError(f"{name} must be at least {minimum}, not {value}.")

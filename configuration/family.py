@@ -6,7 +6,7 @@ from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig, logging
 
 from mla_moe.configuration.config import Extras, MlaMoeConfig
-from mla_moe.configuration.relative import DenseConfig, ListedMlpsConfig, RelativeConfig
+from mla_moe.configuration.relative import DenseConfig, ListedMlpsConfig, RelativeConfig, SparseConfig
 
 logger = logging.get_logger(__name__)
 
@@ -154,7 +154,22 @@ class MlaMoeMistral4Config(RelativeConfig):
         return PreTrainedConfig.to_diff_dict(self)  # its readers know only `rope_parameters`
 
 
+class MlaMoeDeepseekV32Config(SparseConfig):
+    model_type, stock_prefix = "deepseek_v32", "DeepseekV32"
+
+
+class MlaMoeGlmMoeDsaConfig(SparseConfig):
+    model_type, stock_prefix, interleaves_indexer = "glm_moe_dsa", "GlmMoeDsa", True
+
+    def shared_layers(self) -> frozenset[int]:
+        kinds = self.indexer_types[: self.num_hidden_layers]
+        if len(kinds) < self.num_hidden_layers or kinds[0] == "shared":
+            raise ValueError(f"indexer_types must list every layer, and start with a full one, not {kinds}.")
+        return frozenset(index for index, kind in enumerate(kinds) if kind == "shared")
+
+
 FAMILY = (
     *(MlaMoeConfig, MlaMoeKimiK2Config, MlaMoeDeepseekV2Config, MlaMoeGlm4MoeLiteConfig),
     *(MlaMoeSarvamMlaConfig, MlaMoeYoutuConfig, MlaMoeMiniCPM3Config, MlaMoeAXK1Config, MlaMoeMistral4Config),
+    *(MlaMoeDeepseekV32Config, MlaMoeGlmMoeDsaConfig),
 )

@@ -7,7 +7,7 @@ import transformers
 from transformers import logging
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from mla_moe.configuration.config import MlaMoeConfig, UnimplementedError
+from mla_moe.configuration.config import Extras, Indexing, MlaMoeConfig, UnimplementedError
 from mla_moe.configuration.quantization import check_fp8_variant, settings_of
 
 logger = logging.get_logger(__name__)
@@ -93,3 +93,27 @@ class ListedMlpsConfig(MlaMoeConfig):
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"mlp_layer_types": self._layer_kinds()}
+
+
+class SparseConfig(ListedMlpsConfig, RelativeConfig):
+    """V3.2's sparse attention. `indexer_loss_weight` is the weight of the indexers' loss: at 0 they do not learn."""
+
+    fixed: ClassVar = {"rope_interleave": True}
+    implemented: ClassVar = {name: each for name, each in MlaMoeConfig.implemented.items() if name != "index_topk"}
+    interleaves_indexer: ClassVar[bool] = False
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        kwargs.pop("layer_types", None)  # our indexer's keys go in a plain cache
+        # Only this loss reaches the indexers, and Adam ignores its scale. A small one leaves clipping to the others.
+        super().__post_init__(**{"indexer_loss_weight": 0.01, **kwargs})
+
+    def shared_layers(self) -> frozenset[int]:
+        return frozenset()
+
+    def extras(self) -> Extras:
+        sizes = self.index_n_heads, self.index_head_dim, self.index_topk
+        return Extras(indexer=Indexing(*sizes, self.interleaves_indexer, self.shared_layers()))
+
+    def minimums(self) -> dict[str, int]:
+        indexer = {"index_n_heads": 1, "index_head_dim": self.qk_rope_head_dim, "index_topk": 1}
+        return super().minimums() | indexer | {"q_lora_rank": 1, "indexer_loss_weight": 0}

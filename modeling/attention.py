@@ -9,7 +9,7 @@ from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling import kernels
-from mla_moe.modeling.cache.interface import CacheView
+from mla_moe.modeling.cache.interface import Cached, CacheView
 from mla_moe.modeling.layers import RMSNorm, effective_weight, project
 
 # As in the released code and in transformers, the two latent norms ignore `rms_norm_eps`.
@@ -47,23 +47,30 @@ class Attention(nn.Module):
         cache_view: CacheView,
         output_attentions: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        batch, tokens, _ = x.shape
-        if self.low_rank_query:
-            query = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, x)))
-        else:
-            query = project(self.q_proj, x)
+        query, new = self._query_and_latents(x, self._query_latent(x), rotation)
+        return self._attend(query, cache_view.store(self.layer_idx, **new), cache_view, output_attentions)
+
+    def _query_latent(self, x: Tensor) -> Tensor:
+        return self.q_a_layernorm(project(self.q_a_proj, x)) if self.low_rank_query else x
+
+    def _query_and_latents(self, x: Tensor, query_latent: Tensor, rotation: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The [batch, tokens, heads, nope + rope] query, and the tensors to cache."""
+        query = project(self.q_b_proj if self.low_rank_query else self.q_proj, query_latent)
         if self.scales_queries:
             rotation, query_scale = rotation.split_with_sizes((self.rope, 1), -1)
             query = kernels.scale(query, query_scale)
-        query = query.view(batch, tokens, -1, self.nope + self.rope)
+        query = query.view(*x.shape[:2], -1, self.nope + self.rope)
         latent, rope_key = project(self.kv_a_proj_with_mqa, x).split_with_sizes((self.rank, self.rope), -1)
         latent = self.kv_a_layernorm(latent)
         query, rope_key = kernels.rotate(query, rope_key, rotation, self.interleaved)
-        cached = cache_view.store(self.layer_idx, latent=latent, rope_key=rope_key.to(latent.dtype))
+        return query, {"latent": latent, "rope_key": rope_key.to(latent.dtype)}
 
+    def _attend(
+        self, query: Tensor, cached: Cached, cache_view: CacheView, output_attentions: bool
+    ) -> tuple[Tensor, Tensor | None]:
         dropout, absorb = self.dropout if self.training else 0.0, cache_view.absorb
         if absorb is None:
-            absorb = self._absorbing_is_cheaper(tokens, cache_view.count_keys(cached))
+            absorb = self._absorbing_is_cheaper(query.shape[1], cache_view.count_keys(cached))
         if absorb and not (dropout or output_attentions) and (up := effective_weight(self.kv_b_proj)) is not None:
             out, weights = cache_view.attend_absorbed(query, cached, up, self.scale), None
         else:

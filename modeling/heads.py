@@ -37,6 +37,7 @@ class MlaMoeCausalLMOutput(MoeCausalLMOutputWithPast):
     cross_entropy: Tensor | None = None
     mtp_loss: Tensor | None = None
     balance_loss: Tensor | None = None
+    indexer_loss: Tensor | None = None
     accuracy: Tensor | None = None
     mtp_accuracy: Tensor | None = None
     trunk: MlaMoeModelOutput | None = None  # with `output_trunk=True`

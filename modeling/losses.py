@@ -1,4 +1,4 @@
-"""Cross-entropy and the balance loss, each as a sum over a batch's targets."""
+"""Cross-entropy, the balance loss and the indexer's loss, each as a sum over a batch's targets."""
 
 import torch
 import torch.nn.functional as F
@@ -66,3 +66,11 @@ def balance_loss(routing: Routing, counted: Tensor, sequence_numbers: Tensor, ta
     shares = scores / (scores.sum(1, keepdim=True) + 1e-20)
     mean_shares = per_sequence(shares * counted) / lengths  # P
     return (load * mean_shares * per_sequence(has_target)).sum()
+
+
+def indexer_loss(divergences: Tensor, counted: Tensor, sequence_numbers: Tensor, targets: Tensor) -> Tensor:
+    """One indexer's loss: each sequence's mean divergence, weighed by its targets. All are [batch, tokens]."""
+    values = torch.stack([divergences.to(targets.device).where(counted, 0), counted, targets != IGNORED], -1)
+    values = values.flatten(0, 1)
+    sums, lengths, weights = torch.zeros_like(values).index_add(0, sequence_numbers.flatten(), values).unbind(1)
+    return (sums / lengths.clamp(min=1) * weights).sum()

@@ -17,22 +17,26 @@ from mla_moe.modeling.batch.preparation import Batch, choose_packing, prepare_ba
 from mla_moe.modeling.batch.sequences import Sequences
 from mla_moe.modeling.cache.paged import PagedCache
 from mla_moe.modeling.checkpoint.loading import accept_released_layout
-from mla_moe.modeling.decoder_layer import split_routing, trunk_layer
+from mla_moe.modeling.decoder_layer import split_output, trunk_layer
 from mla_moe.modeling.generation.replay import replayable
 from mla_moe.modeling.kernels.routing import Routing
 from mla_moe.modeling.layers import RMSNorm, embedding
 from mla_moe.modeling.mtp import MtpLayer
 from mla_moe.modeling.pretrained import MlaMoePreTrainedModel
 from mla_moe.modeling.rope import RotaryEmbedding
-from mla_moe.modeling.training import counts_expert_load, is_learning, reaches_mtp_parameters, recomputable
+from mla_moe.modeling.training import counts_expert_load, is_learning, reaches_every_parameter, recomputable
 
 
 @dataclass
 class MlaMoeModelOutput(MoeModelOutputWithPast):
-    """With `output_routing=True`, this also has each MoE layer's routing, and the layout that the layers ran on."""
+    """With `output_routing=True`, this also has each MoE layer's routing, and the layout that the layers ran on.
+
+    In training, it then has the [batch, tokens] loss of each indexer too.
+    """
 
     routings: tuple[Routing, ...] | None = None
     packing: Packing | None = None
+    indexer_losses: tuple[Tensor, ...] | None = None
 
 
 class MlaMoeModel(MlaMoePreTrainedModel):
@@ -71,7 +75,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
 
     @capture_outputs
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
-    @reaches_mtp_parameters
+    @reaches_every_parameter
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -96,12 +100,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
 
         trunk = range(min(self.config.num_hidden_layers, len(self.layers)))
         hidden, routings = self.run_layers(trunk, batch, packing.pack(hidden))
-        hidden = packing.unpack(self.norm(hidden))
-
-        if not batch.output_routing:
-            return MlaMoeModelOutput(last_hidden_state=hidden, cache=cache)
-        unpacked = tuple(map(packing.unpack_routing, routings))
-        return MlaMoeModelOutput(last_hidden_state=hidden, cache=cache, routings=unpacked, packing=packing)
+        return self._output(batch, self.norm(hidden), routings, cache)
 
     @counts_expert_load
     @recomputable
@@ -110,14 +109,16 @@ class MlaMoeModel(MlaMoePreTrainedModel):
         """The one loop over layers: of the trunk, of a pipeline's stage, or of an MTP module with its `inputs`."""
         routings = []
         for index in indices:
-            hidden, routing = split_routing(self.layers[index](hidden, *inputs, **batch.layer_inputs(index)))
+            hidden, routing, loss = split_output(self.layers[index](hidden, *inputs, **batch.layer_inputs(index)))
             if routing is not None:
                 routings.append(routing)
+            if batch.indexer_losses is not None:
+                batch.indexer_losses += loss
         return hidden, routings
 
     def look_ahead(
         self, hidden: Tensor, tokens: Tensor, sequences: Sequences, packing: Packing | None = None, detach: bool = False
-    ) -> Iterator[tuple[Tensor, list[Routing]]]:
+    ) -> Iterator[MlaMoeModelOutput]:
         """Run the MTP modules over whole sequences. Depth k's state at position i predicts token i + k + 1.
 
         A sequence's last k positions hold nothing of use, and no other position attends to them. `tokens` are ids or
@@ -130,7 +131,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
             embeddings = self._mtp_embeddings(depth, batch.packing.pack(tokens.roll(-depth, 1)), detach)
             batch.counted = sequences.reaches(depth)
             hidden, routings = self.run_layers(self.mtp_layer(depth), batch, hidden, embeddings)
-            yield batch.packing.unpack(hidden), [*map(batch.packing.unpack_routing, routings)]
+            yield self._output(batch, hidden, routings)
 
     def draft_states(self, depth: int, hidden: Tensor, next_ids: Tensor, cache: PagedCache) -> Tensor:
         """Run the MTP module of this depth on new positions of a cache of its own."""
@@ -179,6 +180,17 @@ class MlaMoeModel(MlaMoePreTrainedModel):
                 f"The token id {int(outside[0])} is outside the model's vocabulary of {self.config.vocab_size}. "
                 "Is the tokenizer the model's own?"
             )
+
+    @staticmethod
+    def _output(batch: Batch, hidden: Tensor, routings: list[Routing], cache: Cache | None = None) -> MlaMoeModelOutput:
+        """In the caller's layout. It takes the indexers' losses out of `batch`."""
+        packing, losses = batch.packing, batch.indexer_losses
+        output = MlaMoeModelOutput(last_hidden_state=packing.unpack(hidden), cache=cache)
+        if batch.output_routing:
+            output.routings, output.packing = tuple(map(packing.unpack_routing, routings)), packing
+        if losses:
+            output.indexer_losses, batch.indexer_losses = tuple(map(packing.unpack, losses)), []
+        return output
 
     def _cache_to_use(self, cache: Cache | None, use_cache: bool | None) -> Cache | None:
         if is_learning(self) and self.gradient_checkpointing:

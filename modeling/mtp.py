@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling import kernels
-from mla_moe.modeling.decoder_layer import DecoderLayer, LayerOutput, split_routing
+from mla_moe.modeling.decoder_layer import DecoderLayer, LayerOutput, join_output, split_output
 from mla_moe.modeling.layers import RMSNorm, project
 
 
@@ -35,6 +35,5 @@ class MtpLayer(DecoderLayer):
     def forward(self, hidden: Tensor, next_embeddings: Tensor, **layer_inputs: Any) -> LayerOutput:  # type: ignore[override]
         """The state from which the head predicts the token after `next_embeddings`."""
         joined = project(self.eh_proj, kernels.join(self.enorm(next_embeddings), self.hnorm(hidden)))
-        hidden, routing = split_routing(super().forward(joined.to(hidden.dtype), **layer_inputs))
-        hidden = self.shared_head["norm"](hidden)
-        return hidden if routing is None else (hidden, *routing)
+        hidden, routing, indexer_loss = split_output(super().forward(joined.to(hidden.dtype), **layer_inputs))
+        return join_output(self.shared_head["norm"](hidden), routing, indexer_loss)

@@ -1,4 +1,5 @@
-"""loss = cross-entropy + mtp_loss_weight * mtp_loss + balance_loss_weight * balance_loss
+"""loss = cross-entropy + mtp_loss_weight * mtp_loss + balance_loss_weight * balance_loss, and with
+sparse attention + indexer_loss_weight * indexer_loss
 
 Every term is a sum over this batch, divided by the whole step's count of next-token targets. So a step is the same
 however it is cut into micro-batches, rows or ranks.
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from mla_moe.modeling.batch.sequences import IGNORED, Sequences
 from mla_moe.modeling.layers import scaled
-from mla_moe.modeling.losses import balance_loss, head_loss, logits_loss
+from mla_moe.modeling.losses import balance_loss, head_loss, indexer_loss, logits_loss
 from mla_moe.modeling.model import MlaMoeModel, MlaMoeModelOutput
 
 
@@ -61,30 +62,35 @@ class Objective:
     def added_terms(self, trunk: MlaMoeModelOutput, tokens: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """What the objective adds to the main loss, and the unweighted terms by name."""
         config = self.backbone.config
-        routings = [(routing, self.sequences.real) for routing in trunk.routings or ()]
+        passes = [(trunk, self.sequences.real)]  # each with the tokens that count in it
         terms = {}
         if config.num_nextn_predict_layers and config.mtp_loss_weight:
             losses, accuracies = [], []
             ahead = self.backbone.look_ahead(
                 trunk.last_hidden_state, tokens, self.sequences, trunk.packing, self.detach
             )
-            for depth, (state, own_routings) in enumerate(ahead, 1):
+            for depth, output in enumerate(ahead, 1):
                 targets, own_head = (
                     self.sequences.targets(self.targets, depth),
                     self.backbone.mtp_module(depth).own_head,
                 )
-                scored = self._head_loss(own_head or self.head, state, targets, bool(own_head or not self.detach))
+                train_head = bool(own_head or not self.detach)
+                scored = self._head_loss(own_head or self.head, output.last_hidden_state, targets, train_head)
                 loss, accuracy = self._means(scored, targets)
                 losses.append(loss)
                 accuracies.append(accuracy)
-                routings += [(routing, self.sequences.reaches(depth)) for routing in own_routings]
+                passes.append((output, self.sequences.reaches(depth)))
             terms["mtp_loss"], terms["mtp_accuracy"] = torch.stack(losses).mean(), accuracies[0]  # eq. 24-25
         balance, softmax = self.count.new_zeros((), dtype=torch.float32), config.routing_rule()["softmax"]
-        for routing, counted in routings:
+        for routing, counted in [(routing, counted) for output, counted in passes for routing in output.routings or ()]:
             loss = balance_loss(routing, counted, self.sequences.numbers, self.targets, softmax)
             balance = balance + loss.to(balance.device)
         terms["balance_loss"] = balance / self.count
         added = config.mtp_loss_weight * terms.get("mtp_loss", 0) + config.balance_loss_weight * terms["balance_loss"]
+        if indexed := [(loss, counted) for output, counted in passes for loss in output.indexer_losses or ()]:
+            sums = (indexer_loss(*each, self.sequences.numbers, self.targets) for each in indexed)
+            terms["indexer_loss"] = sum(sums) / self.count
+            added = added + config.indexer_loss_weight * terms["indexer_loss"]
         return added, terms
 
     def _head_loss(self, head: nn.Module, hidden: Tensor, targets: Tensor, train: bool = True) -> tuple[Tensor, Tensor]:

@@ -106,6 +106,7 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _skip_keys_device_placement: ClassVar = ["cache", "cache_view"]
+    _keep_in_fp32_modules: ClassVar = ["indexer.weights_proj"]  # in fp16. Other libraries' quantizers skip it too.
     _keep_in_fp32_modules_strict: ClassVar = ["e_score_correction_bias"]
     _keys_to_ignore_on_load_unexpected: ClassVar = ["inv_freq", *(rf"layers\.\d+\.{re.escape(c)}" for c in MTP_COPIES)]
     _can_compile_fullgraph = True

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -10,12 +10,14 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from mla_moe.modeling.compat.torch_internals import CPU_FLASH_ATTENTION
 from mla_moe.modeling.kernels.backends import is_tracing
 
+Output = TypeVar("Output")
+
 # On a CPU, attention itself is too dear to redo. On a GPU it costs less than watching every op for it would.
 _KEPT = [CPU_FLASH_ATTENTION]
 LEAST_CPU_VALUES = 2**18  # with a smaller input, it would save some megabytes a layer, and cost a tenth of the step
 
 
-def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def recomputed(function: Callable[[Tensor], Output], x: Tensor) -> Output:
     if is_tracing():  # the compiler makes its own choice of what to save
         return function(x)
     options: dict[str, Any] = {}

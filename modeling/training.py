@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mla_moe.modeling.batch.preparation import Batch
+from mla_moe.modeling.batch.preparation import Batch, trains_indexers
 from mla_moe.modeling.kernels.backends import as_with_gradients, is_tracing
 from mla_moe.modeling.kernels.routing import Routing
 
@@ -56,15 +56,18 @@ def recomputable(run_layers: RunLayers) -> RunLayers:
     return run
 
 
-def reaches_mtp_parameters(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """DDP waits for every parameter's gradient. So under a loss that leaves the MTP modules out, they get zeros."""
+def reaches_every_parameter(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """DDP waits for every parameter's gradient. So MTP modules and indexers that a loss leaves out get zeros."""
 
     @functools.wraps(forward)
     def run(model: Any, *args: Any, **kwargs: Any) -> Any:
         output = forward(model, *args, **kwargs)
-        trains_mtp = kwargs.get("output_routing") and model.config.mtp_loss_weight
-        if is_learning(model) and dist.is_initialized() and model.may_be_under_ddp and not trains_mtp:
-            firsts = (each.flatten()[:1].sum() for each in model.mtp_parameters() if each.requires_grad)
+        if not (is_learning(model) and dist.is_initialized() and model.may_be_under_ddp):
+            return output
+        unused = [] if kwargs.get("output_routing") and model.config.mtp_loss_weight else [*model.mtp_parameters()]
+        if not trains_indexers(model, kwargs):
+            unused += [each for name, each in model.named_parameters() if ".indexer." in name]
+        if firsts := [each.flatten()[:1].sum() for each in unused if each.requires_grad]:
             output.last_hidden_state = output.last_hidden_state + 0 * sum(firsts)
         return output
 

@@ -69,10 +69,10 @@ def fit_drafts(
         ids, states = pad_sequence(all_ids, True), pad_sequence(all_states, True)
         labels, sequences = pad_sequence(all_labels, True, IGNORED), Sequences(ids, None, None)
         losses = []
-        for depth, (state, _) in enumerate(backbone.look_ahead(states, ids, sequences, detach=True), 1):
+        for depth, output in enumerate(backbone.look_ahead(states, ids, sequences, detach=True), 1):
             targets = sequences.targets(labels, depth + 1)
             counted = targets != IGNORED
-            guessed, wanted = state[counted], states.roll(-depth, 1)[counted]
+            guessed, wanted = output.last_hidden_state[counted], states.roll(-depth, 1)[counted]
             losses.append(F.cross_entropy(guessed @ head.T, torch.searchsorted(vocabulary, targets[counted])))
             losses.append(_STATE_WEIGHT * (guessed - wanted).square().sum() / wanted.square().sum())
         if (loss := torch.stack(losses).sum()).isfinite():  # a batch may be too short to have targets

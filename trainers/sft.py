@@ -33,6 +33,7 @@ _LOGGED = {
     "mtp_loss": "mtp_loss",
     "mtp_accuracy": "mtp_accuracy",
     "balance_loss": "balance_loss",
+    "indexer_loss": "indexer_loss",
 }
 
 _SHORTEST_PACKED_ROW = 1024  # TRL's default length

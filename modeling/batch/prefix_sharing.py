@@ -3,7 +3,7 @@
 Attention takes two calls: the prompts attend to themselves, and then each row's own tokens to its prompt and itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from mla_moe.modeling import kernels
 from mla_moe.modeling.batch.packing import Unpadding, select_tokens
 from mla_moe.modeling.cache.interface import Cached, CacheView
+from mla_moe.modeling.kernels.indexer import Selection
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
 
 
@@ -54,6 +55,22 @@ class _SharedView(CacheView):
         self.calls = calls
         wanted = torch.cat([call.wanted.flatten() for call in calls]).nonzero()[:, 0]
         self.order = wanted[torch.cat([call.queries.flatten() for call in calls])[wanted].argsort()]
+        super().__init__(AttentionMetadata(len(self.order)))
+
+    def most_keys(self, cached: Cached) -> int:
+        return self.calls[-1].keys.shape[1]
+
+    def select(self, query: Tensor, key: Tensor, weights: Tensor, count: int) -> Selection:
+        parts = []
+        for queries, keys, metadata, _wanted in self.calls:
+            operands = select_tokens(query, queries), select_tokens(key, keys), select_tokens(weights, queries)
+            slots, last = kernels.top_keys(*operands, metadata.on(query.device), count)
+            parts.append((keys.to(slots.device).take(slots), last))
+        return Selection(*map(self._packed, zip(*parts, strict=True)))
+
+    def _packed(self, parts: Sequence[Tensor]) -> Tensor:
+        """From a [rows, queries, ...] tensor for each call, to [1, tokens, ...]."""
+        return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, self.order.to(parts[0].device))[None]
 
     def attend(
         self, query: Tensor, cached: Cached, expand: Callable[[Tensor], Tensor], scale: float, dropout: float, _: bool
@@ -61,5 +78,5 @@ class _SharedView(CacheView):
         expanded, outs = expand(cached["latent"]), []
         for queries, keys, metadata, _wanted in self.calls:
             operands = select_tokens(expanded, keys), select_tokens(cached["rope_key"], keys), metadata.on(query.device)
-            outs.append(kernels.attention(select_tokens(query, queries), *operands, scale, dropout).flatten(0, 1))
-        return torch.cat(outs).index_select(0, self.order.to(query.device))[None], None
+            outs.append(kernels.attention(select_tokens(query, queries), *operands, scale, dropout))
+        return self._packed(outs), None

@@ -35,6 +35,7 @@ class Batch:
     output_routing: bool
     is_inspected: bool  # whether the caller wants outputs from inside the layers
     forced_experts: dict[int, Tensor] = field(default_factory=dict)  # by layer
+    indexer_losses: list[Tensor] | None = None  # if they are wanted, the layers' [batch, tokens] losses join this list
 
     def layer_inputs(self, index: int) -> dict[str, Any]:
         return {
@@ -43,7 +44,13 @@ class Batch:
             "output_attentions": self.output_attentions,
             "output_routing": self.output_routing,
             "forced_experts": self.forced_experts.get(index),
-        }
+        } | ({} if self.indexer_losses is None else {"output_indexer_loss": True})
+
+
+def trains_indexers(model: Any, options: Mapping[str, Any]) -> bool:
+    """Whether a pass gives the indexers' losses. Whoever computes the objective asks for the routing."""
+    is_learning = model.training and torch.is_grad_enabled()
+    return bool(is_learning and options.get("output_routing") and getattr(model.config, "indexer_loss_weight", 0))
 
 
 def _is_inspected(config: Any, options: Mapping[str, Any]) -> bool:
@@ -92,6 +99,8 @@ def _open_cache(
     if isinstance(cache, PagedCache):
         return cache.open(hidden)
     if isinstance(cache, PagedAttentionCache):
+        if config.extras().indexer:
+            raise ValueError("transformers' continuous batching has no room for an indexer's keys. Use mla-moe serve.")
         return ContiguousView(continuous_batching_metadata(tokens, mask, options), cache, options)
     # Stock's other kinds of attention ignore these bounds.
     if mask is None and options.get("cu_seq_lens_q") is not None and is_flash_attention_requested(config):
@@ -134,4 +143,5 @@ def prepare_batch(
         forced_experts={}
         if forced is None
         else dict(enumerate(packing.pack(forced).unbind(2), config.first_k_dense_replace)),
+        indexer_losses=[] if trains_indexers(model, options) else None,
     )

@@ -5,6 +5,7 @@ Any further cached tensor lies beside the rotary keys.
 """
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -22,8 +23,10 @@ def to_keys_and_values(tensors: Cached) -> tuple[Tensor, Tensor]:
 
 
 def from_keys_and_values(keys: Tensor, values: Tensor, widths: Mapping[str, int]) -> dict[str, Tensor]:
-    parts = keys.squeeze(1), *values.squeeze(1).split(list(widths.values())[1:], -1)
-    return dict(zip(widths, parts, strict=True))
+    """A layer may lack the last of the tensors that `widths` names."""
+    ends = list(accumulate(list(widths.values())[1:-1]))
+    parts = keys.squeeze(1), *values.squeeze(1).tensor_split(ends, -1)
+    return {name: part for name, part in zip(widths, parts, strict=True) if part.shape[-1]}
 
 
 class ContiguousView(CacheView):

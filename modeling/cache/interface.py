@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from mla_moe.modeling import kernels
+from mla_moe.modeling.kernels.backends import is_tracing
+from mla_moe.modeling.kernels.indexer import Selection
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
 from mla_moe.modeling.kernels.weights import Weight
 
@@ -19,6 +21,7 @@ class CacheView:
         metadata: Which keys each of the pass's tokens may attend to.
         absorb: Whether attention must run in latent space, or must not. `None` leaves it to choose the cheaper form.
         is_kept: Whether the stored tensors outlive the pass, so that running a layer twice would store them twice.
+        selections: In sparse attention, the keys that a layer has chosen for later layers too, by its index.
     """
 
     absorb: bool | None = None
@@ -26,6 +29,7 @@ class CacheView:
 
     def __init__(self, metadata: AttentionMetadata) -> None:
         self.metadata = metadata
+        self.selections: dict[int, Selection] = {}
 
     def positions(self, device: torch.device) -> Tensor:  # [batch or 1, tokens]
         """Those of the pass's tokens, where the caller gives none."""
@@ -38,6 +42,17 @@ class CacheView:
     def count_keys(self, cached: Cached) -> int:
         """The length of the longest sequence, with its new tokens."""
         return cached["latent"].shape[1]
+
+    def most_keys(self, cached: Cached) -> int:
+        """No query sees more, in this pass or in a replay of it."""
+        batch, keys, _ = (latent := cached["latent"]).shape
+        is_packed = self.metadata.documents is not None and not is_tracing()
+        layout = self.metadata.varlen_layout(batch, keys, latent.device) if is_packed else None
+        return keys if layout is None else layout.max_seqlen_k
+
+    def select(self, query: Tensor, key: Tensor, weights: Tensor, count: int) -> Selection:
+        """An indexer's top keys for each token. `key` is the cached one."""
+        return kernels.top_keys(query, key, weights, self.metadata.on(query.device), count)
 
     def attend_absorbed(self, query: Tensor, cached: Cached, up_projection: Weight, scale: float) -> Tensor:
         """Attention over the latents themselves."""

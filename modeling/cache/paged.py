@@ -163,6 +163,10 @@ class PagedView(CacheView):
     def count_keys(self, cached: Cached) -> int:
         return self.longest
 
+    def most_keys(self, cached: Cached) -> int:
+        assert self.metadata.slots is not None
+        return self.metadata.slots.shape[1]  # a recording lasts as long as the table
+
 
 class _GatheredView(CacheView):
     """For a GPU without the paged kernels: each layer's tokens are gathered into a batch that is padded on the left."""

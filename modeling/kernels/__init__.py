@@ -10,7 +10,9 @@ from mla_moe.modeling.kernels.cross_entropy import linear_cross_entropy
 from mla_moe.modeling.kernels.dense import add_low_rank, linear, rms_norm, rotate, swiglu
 from mla_moe.modeling.kernels.elementwise import add, constant, gated, join, scale, store
 from mla_moe.modeling.kernels.experts import adapted_experts, routed_experts
+from mla_moe.modeling.kernels.indexer import layer_norm, rotate_leading, top_keys
 from mla_moe.modeling.kernels.routing import route
+from mla_moe.modeling.kernels.sparse import sparse_latent_attention
 
 __all__ = [
     "adapted_experts",
@@ -22,14 +24,18 @@ __all__ = [
     "gated",
     "join",
     "latent_attention",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
     "rms_norm",
     "rotate",
+    "rotate_leading",
     "route",
     "routed_experts",
     "scale",
+    "sparse_latent_attention",
     "store",
     "swiglu",
+    "top_keys",
     "use_backend",
 ]

@@ -102,18 +102,19 @@ class AttentionMetadata:
         It is boolean, unless the caller's own mask is one of floats to add to the scores.
         """
         if self._mask is None:
-            self._mask = self._build_mask(keys, device)
+            self._mask = self.mask_tile(slice(None), slice(0, keys), device)
         return self._mask.to(device)
 
-    def _build_mask(self, keys: int, device: torch.device) -> Tensor:
+    def mask_tile(self, queries: slice, keys: slice, device: torch.device) -> Tensor:
+        """A part of `mask`, built anew."""
         if self.custom is not None:
-            custom = self.custom[..., :keys]
+            custom = self.custom[..., queries if self.custom.shape[-2] > 1 else slice(None), keys]
             return custom if custom.is_floating_point() else custom.bool()
-        key_slots = torch.arange(keys, device=device)
-        query_slots = self.positions(device)[:, :, None]
+        key_slots = torch.arange(keys.start, keys.stop, device=device)
+        query_slots = self.positions(device)[:, queries, None]
         earlier = key_slots < query_slots  # [batch or 1, queries, keys]
         if self.real is not None:
-            earlier = earlier & self.real[:, None].to(device)
+            earlier = earlier & self.real[:, None, keys].to(device)
         if self.documents is not None:
-            earlier = earlier & (self.documents[:, :, None] == self.documents[:, None]).to(device)
+            earlier = earlier & (self.documents[:, queries, None] == self.documents[:, None, keys]).to(device)
         return (earlier | (key_slots == query_slots))[:, None]

@@ -12,6 +12,7 @@ from mla_moe.configuration.config import MlaMoeConfig
 logger = logging.getLogger(__name__)
 
 _MLP_TARGETS = frozenset({"gate_proj", "up_proj", "down_proj"})
+_INDEXER_TARGETS = {"wq_b", "wk", "weights_proj"}
 _DEFAULT_TARGETS = _MLP_TARGETS | {
     "q_proj",
     "q_a_proj",
@@ -34,7 +35,7 @@ def resolving_targets(config: Any, model: Any) -> Iterator[None]:
         yield
         return
     if by_default := not (config.target_modules or config.target_parameters):
-        config.target_modules = set(_DEFAULT_TARGETS)
+        config.target_modules = set(_DEFAULT_TARGETS) | (_INDEXER_TARGETS if model.config.extras().indexer else set())
     if config.use_dora:
         _leave_out_experts(config, model)
     adapted = {name: each for name, each in model.named_modules() if isinstance(_base_of(each), nn.Linear)}

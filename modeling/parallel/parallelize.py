@@ -204,8 +204,8 @@ def _add_collectives(part: Part) -> None:
         part.model.forward = Pipeline(part.model, mesh)
 
 
-def _all_reduce_attention(peers: RankGroup, attention: Any, _: Any, output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
-    out, weights = output
+def _all_reduce_attention(peers: RankGroup, attention: Any, _: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
+    out, *others = output
     if (bias := attention.o_proj.bias) is not None:  # every rank has added it
         out = out - bias.to(out.dtype) * (1 - 1 / len(peers))
-    return all_reduce(out, peers), weights
+    return all_reduce(out, peers), *others

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from mla_moe.modeling.kernels.weights import QuantizedWeight
 
-_PROJECTION = re.compile(r"layers\.\d+\.(self_attn|mlp)\.[\w.]*_proj(_with_mqa)?(\.weight)?$")
+_PROJECTION = re.compile(
+    r"layers\.\d+\.(self_attn|mlp)\.([\w.]*(?<!weights)_proj(_with_mqa)?|indexer\.(wq_b|wk))(\.weight)?$"
+)
 
 
 def is_projection(name: str) -> bool:
-    """Whether releases quantize this tensor. They leave embeddings, routers, norms, `eh_proj` and the head."""
+    """Whether releases quantize it. They leave embeddings, routers, norms, `eh_proj`, `weights_proj` and the head."""
     return _PROJECTION.search(name) is not None
 
 

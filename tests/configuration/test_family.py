@@ -109,8 +109,9 @@ def test_what_a_type_does_not_implement_is_named(model_type, field, value):
         AutoConfig.for_model(model_type, **FIELDS | {field: value})
 
 
-def test_v32_is_left_to_transformers():
-    config = AutoConfig.for_model("deepseek_v32")
+@pytest.mark.parametrize("model_type", ["kimi_linear", "longcat_flash", "axk2", "hy_v4"])
+def test_types_with_linear_attention_sinks_or_paired_blocks_are_left_to_transformers(model_type):
+    config = AutoConfig.for_model(model_type)
     assert transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__.startswith("transformers.")
-    with pytest.raises(ValueError, match="deepseek_v32"):
+    with pytest.raises(ValueError, match=model_type):
         MlaMoeForCausalLM(config)

@@ -149,7 +149,12 @@ def test_trls_fused_head_scales_minicpm3s_logits(common):
 
 @pytest.mark.parametrize(
     ("model_type", "cause"),
-    [("minicpm3", "residual_scale"), ("axk1", "post_mlp_layernorm"), ("mistral4", "query_scaling")],
+    [
+        ("minicpm3", "residual_scale"),
+        ("axk1", "post_mlp_layernorm"),
+        ("mistral4", "query_scaling"),
+        ("deepseek_v32", "indexer"),
+    ],
 )
 def test_gguf_refuses_what_it_cannot_hold(model_type, cause, tmp_path):
     relatives.stock_config(model_type).save_pretrained(tmp_path)

@@ -16,12 +16,16 @@ _LLAMA_4_YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
 }
+# With few heads, many scores would be exactly zero, and tie.
+_INDEXER = {"index_n_heads": 35, "index_head_dim": 11, "index_topk": 5}
 FIELDS = {
     "sarvam_mla": {},
     "youtu": {},
     "minicpm3": {"dim_model_base": 16, "scale_emb": 3},
     "axk1": {},
     "mistral4": {"qk_nope_head_dim": 6, "rope_parameters": _LLAMA_4_YARN, "max_position_embeddings": 4096},
+    "deepseek_v32": _INDEXER,
+    "glm_moe_dsa": _INDEXER | {"indexer_types": ["full", "shared", "full"]},
 }
 
 

@@ -35,7 +35,7 @@ from mla_moe.trainers.pretraining.packing import Row, RowStream, collate, pack_w
 from mla_moe.trainers.pretraining.schedule import Step
 
 _POSITION_FILE = "data_position.json"
-_TERMS = ("cross_entropy", "accuracy", "mtp_loss", "mtp_accuracy", "balance_loss")
+_TERMS = ("cross_entropy", "accuracy", "mtp_loss", "mtp_accuracy", "balance_loss", "indexer_loss")
 _SCHEDULED = ("bias_update_speed", "mtp_loss_weight")
 # With another value of any of these, a resumed run would not be the same run.
 _RECIPE = (

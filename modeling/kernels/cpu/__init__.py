@@ -14,6 +14,7 @@ from mla_moe.modeling.kernels.cpu.dense import add_low_rank, linear, rms_norm, r
 from mla_moe.modeling.kernels.cpu.elementwise import add, gated, join, scale, store
 from mla_moe.modeling.kernels.cpu.experts import adapted_experts, routed_experts, swiglu
 from mla_moe.modeling.kernels.cpu.ggml_operands import dequantize
+from mla_moe.modeling.kernels.cpu.indexer import layer_norm, rotate_leading, sparse_latent_attention, top_keys
 from mla_moe.modeling.kernels.cpu.routing import route
 from mla_moe.modeling.kernels.cpu.tape import Tape, constant
 
@@ -28,12 +29,16 @@ __all__ = [
     "gated",
     "join",
     "latent_attention",
+    "layer_norm",
     "linear",
     "rms_norm",
     "rotate",
+    "rotate_leading",
     "route",
     "routed_experts",
     "scale",
+    "sparse_latent_attention",
     "store",
     "swiglu",
+    "top_keys",
 ]

@@ -35,7 +35,7 @@ _compiled_split_start = helper(_split_start)
 
 
 @helper
-def _past(pasts: Any, past: int, row: int) -> int:
+def past_of(pasts: Any, past: int, row: int) -> int:
     return past if pasts is None else max(0, pasts[0, row])
 
 
@@ -62,7 +62,7 @@ def _attend_per_head(
     own = expanded[:, head * per_head : (head + 1) * per_head]
     attend(
         query[start:end, head * width : (head + 1) * width],
-        (_past(pasts, past, row), first, np.int64(1)),
+        (past_of(pasts, past, row), first, np.int64(1)),
         (own[:, : per_head - value_width], rope_key, own[:, per_head - value_width :]),
         None,
         real,
@@ -74,7 +74,7 @@ def _attend_per_head(
     )
 
 
-def _mask_args(metadata: AttentionMetadata, batch: int, keys: int) -> tuple[Tensor | None, Tensor | None, int] | None:
+def mask_args(metadata: AttentionMetadata, batch: int, keys: int) -> tuple[Tensor | None, Tensor | None, int] | None:
     """The padding mask, and the count of cached tokens, per row or for all rows. None if that cannot describe it."""
     real, past = None if metadata.real is None else metadata.real.contiguous(), metadata.past
     if metadata.documents is not None or metadata.custom is not None:
@@ -90,7 +90,7 @@ def attention(
     query: Tensor, expanded: Tensor, rope_key: Tensor, metadata: AttentionMetadata, scale: float, dropout: float
 ) -> Tensor | None:
     (batch, queries, heads, width), (rows, keys, rope) = query.shape, rope_key.shape
-    value_width, mask = expanded.shape[-1] - (width - rope), _mask_args(metadata, batch, keys)
+    value_width, mask = expanded.shape[-1] - (width - rope), mask_args(metadata, batch, keys)
     operands = [activations(x, x.shape[-1]) for x in (query.flatten(2), expanded.flatten(2), rope_key)]
     if dropout or scale <= 0 or mask is None or any(x is None or x.dtype != query.dtype for x in operands):
         return None
@@ -155,7 +155,7 @@ def _attend_in_splits(
     lanes, rank, splits = len(absorbed) // batch, latent.shape[1], len(partial) // len(absorbed)
     blocks = tasks // (splits * batch)
     split, (row, block) = splits - 1 - task // (batch * blocks), divmod(task % (batch * blocks), blocks)
-    first, cached = block * _TASK_QUERIES, _past(pasts, past, row)
+    first, cached = block * _TASK_QUERIES, past_of(pasts, past, row)
     start, end = row * lanes + first, row * lanes + min(lanes, first + _TASK_QUERIES)
     if _compiled_split_start(split) > cached + (end - 1 - row * lanes) // heads:
         return
@@ -209,7 +209,7 @@ def _project_values(
         for start in range(0, tokens, block):
             own = merged[: min(block, tokens - start)]
             for token in range(start, start + len(own)):
-                position = _past(pasts, past, token // queries) + token % queries
+                position = past_of(pasts, past, token // queries) + token % queries
                 _merge(partial[token * heads + head :: len(out)], position, scale, own, token - start)
             for row in range(last - value_width, last, ROW_BLOCK):
                 end = min(last, row + ROW_BLOCK)
@@ -256,7 +256,7 @@ def latent_attention(
     cached, value_width = _cache_args(latent, rope_key, metadata.slots, batch), per_head - (width - rope)
     if rows is None or up is None or cached is None or value_width < 1:
         return None
-    if (mask := _mask_args(metadata, batch, cached[-1])) is None:
+    if (mask := mask_args(metadata, batch, cached[-1])) is None:
         return None
     splits, lanes, scale = 1, batch * queries * heads, float(scale)
     while _split_start(splits) < cached[-1]:

@@ -95,7 +95,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
 
 
 @helper
-def _rotate_row(x: np.ndarray, row: int, angles: np.ndarray, position: int, interleaved: int, out: np.ndarray) -> None:
+def rotate_row(x: np.ndarray, row: int, angles: np.ndarray, position: int, interleaved: int, out: np.ndarray) -> None:
     pairs = angles.shape[1] // 2
     start = x.shape[1] - 2 * pairs
     simd.copy_row(x, row, out, row)
@@ -125,8 +125,8 @@ def _rotate(
     heads = len(query) // max(1, len(key))
     for token in range(*task_range(len(key), task, tasks)):
         for row in range(token * heads, (token + 1) * heads):
-            _rotate_row(query, row, angles, token % len(angles), interleaved, query_out)
-        _rotate_row(key, token, angles, token % len(angles), interleaved, key_out)
+            rotate_row(query, row, angles, token % len(angles), interleaved, query_out)
+        rotate_row(key, token, angles, token % len(angles), interleaved, key_out)
 
 
 def rotate(query: Tensor, key: Tensor, rotation: Tensor, interleaved: bool) -> tuple[Tensor, Tensor] | None:

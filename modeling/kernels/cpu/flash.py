@@ -15,14 +15,14 @@ from mla_moe.modeling.kernels.cpu.tiles import lane_tile, prefetch_row
 
 KEY_BLOCK = 64
 _SLOTS_AHEAD = 8
-_GROUP = 2 * LANES  # the queries that share a tile
-_WIDE_ROWS, _NARROW_ROWS = 8 if HAS_AVX512 else 4, 8
+GROUP = 2 * LANES  # the queries that share a tile
+WIDE_ROWS, _NARROW_ROWS = 8 if HAS_AVX512 else 4, 8
 # Finite, so that a block with no visible key gives no NaN. A later visible key outweighs it.
 MASKED = np.float32(-1e30)
 _RESCALE, _MAXIMUM, _TOTAL, _POSITION, _STATE_ROWS = range(5)
 
-_wide_scores, _narrow_scores = lane_tile(_WIDE_ROWS, 2, False), lane_tile(_NARROW_ROWS, 1, False)
-_wide_values, _narrow_values = lane_tile(_WIDE_ROWS, 2, True), lane_tile(_NARROW_ROWS, 1, True)
+wide_scores, _narrow_scores = lane_tile(WIDE_ROWS, 2, False), lane_tile(_NARROW_ROWS, 1, False)
+_wide_values, _narrow_values = lane_tile(WIDE_ROWS, 2, True), lane_tile(_NARROW_ROWS, 1, True)
 
 
 @helper
@@ -57,7 +57,7 @@ def _apply_mask(scores: np.ndarray, lane: int, start: int, end: int, real: Any, 
 
 
 @helper
-def _slot(slots: Any, row: int, first_slot: int, key: int, count: int) -> int:
+def slot_of(slots: Any, row: int, first_slot: int, key: int, count: int) -> int:
     if slots is None:
         return first_slot + key
     if not (key < slots.shape[1] and 0 <= slots[row, key] < count):
@@ -80,8 +80,8 @@ def _gather(
     key_part, rope_part, value_part = sources
     nope_keys, rope_keys = keys[:, : key_part.shape[1]], keys[:, key_part.shape[1] :]
     for key in range(start, end, 2):
-        first = _slot(slots, row, first_slot, key, len(key_part))
-        second = _slot(slots, row, first_slot, min(key + 1, end - 1), len(key_part))
+        first = slot_of(slots, row, first_slot, key, len(key_part))
+        second = slot_of(slots, row, first_slot, min(key + 1, end - 1), len(key_part))
         for index, slot in ((key - start, first), (key + 1 - start, second)):
             for part in sources:
                 prefetch_row(part, slot + _SLOTS_AHEAD)
@@ -107,19 +107,19 @@ def attend(
 ) -> np.ndarray:
     """Write each query's output to `out`. Returns two rows: the maximum scores, and the softmax denominators."""
     (lanes, width), value_width, (past, offset, repeats) = queries.shape, sources[2].shape[1], positions
-    groups, value_rows = -(-lanes // _GROUP), -(-value_width // LANES) * LANES
+    groups, value_rows = -(-lanes // GROUP), -(-value_width // LANES) * LANES
     padded_keys = buffers.zeros_like(KEY_BLOCK, width + width % 2, queries)
     keys, key_words = padded_keys[:, :width], buffers.as_words(padded_keys)
     depth = key_words.shape[1]
     values = buffers.zeros_like(KEY_BLOCK * queries.itemsize // 4, value_rows, key_words)
-    weights, scores = buffers.empty_like(len(values), _GROUP, key_words), buffers.empty(KEY_BLOCK, _GROUP)
+    weights, scores = buffers.empty_like(len(values), GROUP, key_words), buffers.empty(KEY_BLOCK, GROUP)
     # For each group, with a query in each column: the queries' words, their attended values, and their softmax.
-    columns = buffers.zeros_like(groups * depth, _GROUP, key_words)
-    gathered = buffers.zeros(groups * value_rows, _GROUP)
-    states = buffers.zeros(groups * _STATE_ROWS, _GROUP)
+    columns = buffers.zeros_like(groups * depth, GROUP, key_words)
+    gathered = buffers.zeros(groups * value_rows, GROUP)
+    states = buffers.zeros(groups * _STATE_ROWS, GROUP)
 
     for index in range(lanes):
-        group, lane = divmod(index, _GROUP)
+        group, lane = divmod(index, GROUP)
         simd.copy_row(queries, index, keys, 0)
         for word in range(depth):
             columns[group * depth + word, lane] = key_words[0, word]
@@ -131,13 +131,13 @@ def attend(
         end = min(stop, start + KEY_BLOCK)
         _gather(sources, slots, row, first_slot, start, end, keys, values)
         for group in range(groups):
-            live, state = min(_GROUP, lanes - group * _GROUP), states[group * _STATE_ROWS :]
+            live, state = min(GROUP, lanes - group * GROUP), states[group * _STATE_ROWS :]
             if state[_POSITION, live - 1] < start:
                 continue
             own_columns, attended = columns[group * depth : (group + 1) * depth], gathered[group * value_rows :]
             if live > LANES:
-                for key in range(0, end - start, _WIDE_ROWS):
-                    _wide_scores(key_words, key, own_columns, None, scores)
+                for key in range(0, end - start, WIDE_ROWS):
+                    wide_scores(key_words, key, own_columns, None, scores)
             else:
                 for key in range(0, end - start, _NARROW_ROWS):
                     _narrow_scores(key_words, key, own_columns, None, scores)
@@ -146,7 +146,7 @@ def attend(
                     _apply_mask(scores, lane, start, end, real, row, state)
                 _update_softmax(scores, lane, scale, state, weights)
             if live > LANES:
-                for column in range(0, value_width, _WIDE_ROWS):
+                for column in range(0, value_width, WIDE_ROWS):
                     _wide_values(values, column, weights, state, attended)
             else:
                 for column in range(0, value_width, _NARROW_ROWS):
@@ -154,7 +154,7 @@ def attend(
 
     statistics, line = buffers.empty(2, lanes), buffers.empty(1, value_width)
     for index in range(lanes):
-        group, lane = divmod(index, _GROUP)
+        group, lane = divmod(index, GROUP)
         total = states[group * _STATE_ROWS + _TOTAL, lane]
         statistics[0, index], statistics[1, index] = states[group * _STATE_ROWS + _MAXIMUM, lane], total
         for column in range(value_width):

@@ -144,7 +144,7 @@ def recomputed_draft_logits(model, tokens, drafts):
     backbone, modules = model.model, model.config.num_nextn_predict_layers
     ids, known = torch.tensor([tokens + drafts + [0] * modules]), len(tokens) - 1
     embeddings, hidden = backbone.embed_tokens(ids), backbone(ids, use_cache=False).last_hidden_state
-    states = [hidden, *(state for state, _ in backbone.look_ahead(hidden, embeddings, Sequences(hidden, None, None)))]
+    states = [hidden, *(each[0] for each in backbone.look_ahead(hidden, embeddings, Sequences(hidden, None, None)))]
     lasts, fed = [state[:, known - 1] for state in states[1:]], states[-2][:, :known]
     while len(lasts) < len(drafts):  # the last module goes on from its own state
         fed = torch.cat([fed, lasts[-1][:, None]], 1)

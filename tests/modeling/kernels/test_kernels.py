@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from mla_moe.modeling import kernels
 from mla_moe.modeling.kernels.experts import LowRank
 from mla_moe.modeling.kernels.fp8 import FP8, BlockScaled, quantize
+from mla_moe.modeling.kernels.indexer import Selection
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
 from mla_moe.modeling.kernels.routing import RoutingRule
 
@@ -98,6 +99,40 @@ def test_rotate(on, tokens, heads, nope, pairs, per_row, interleaved):
 @given(few, widths, st.sampled_from([0, 1, 2]))
 def test_scale(cpu, tokens, width, rows):
     cpu.check("scale", cpu.values(2, tokens, width), torch.randn(rows, tokens, 3)[..., 2:] if rows else 0.3)
+
+
+@given(few, widths)
+def test_layer_norm(cpu, tokens, width):
+    cpu.check("layer_norm", cpu.values(tokens, width + 1)[:, 1:], cpu.values(width), cpu.values(width), 1e-3)
+
+
+@given(few, few, st.integers(0, 9), few, st.booleans(), st.booleans())
+def test_rotate_leading(cpu, tokens, heads, rest, pairs, per_row, interleaved):
+    x = cpu.values(2, tokens, heads, 2 * pairs + rest)
+    cpu.check("rotate_leading", x, torch.randn(1 + per_row, tokens, 2 * pairs), interleaved)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "width", "count"), [(1, 1, 1, 1, 3), (70, 75, 35, 9, 7), (2, 4200, 3, 40, 2100)]
+)
+@pytest.mark.parametrize("paged", [False, True])
+def test_top_keys(cpu, queries, keys, heads, width, count, paged):
+    """Small integers make every score exact, and many of them tie."""
+    shapes = (2, queries, heads, width), (2, keys, width), (2, queries, heads)
+    query, key, weights = (torch.randint(-3, 4, shape).to(cpu.dtype) for shape in shapes)
+    key[0, 0, 0] = torch.nan
+    metadata = AttentionMetadata(queries, keys - queries, torch.rand(2, keys) < 0.8)
+    if paged:
+        past, slots = torch.tensor([keys - queries, (keys - queries) // 3]), torch.randperm(2 * keys).view(2, keys)
+        key, metadata = key.flatten(0, 1), AttentionMetadata(queries, past, slots=slots)
+    cpu.check("top_keys", query, key, weights, metadata, count, rounding=1e-9)
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_sparse_latent_attention(cpu, queries):
+    selection = Selection(torch.randint(90, (2, queries, 70)), torch.randint(70, (2, queries)))
+    operands = cpu.values(2, queries, 3, 11), cpu.values(90, 19), cpu.values(90, 4), cpu.weights(3 * 16, 19)
+    cpu.check("sparse_latent_attention", *operands, selection, 0.3, atol=cpu.between_products(8))
 
 
 @given(few, widths, widths)
