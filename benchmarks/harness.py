@@ -30,6 +30,9 @@ SHAPES["untuned-blocks"] = SHAPES["untuned"] | {
     **{"hidden_size": 1024, "intermediate_size": 3008, "moe_intermediate_size": 384},
     **{"kv_lora_rank": 288, "q_lora_rank": 416, "qk_nope_head_dim": 96, "qk_rope_head_dim": 64, "v_head_dim": 96},
 }
+# With V3.2's indexer, and the query latent that it reads.
+SHAPES["lite-sparse"] = SHAPES["lite"] | {"model_type": "deepseek_v32", "q_lora_rank": 1536}
+SHAPES["tiny-sparse"] = SHAPES["tiny"] | {"model_type": "deepseek_v32"}
 # Without bf16 instructions, transformers is faster in fp32.
 _HAS_BF16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 BEST_DTYPES = {"transformers": "bfloat16" if _HAS_BF16 else "float32", "mla-moe": "bfloat16"}
@@ -60,7 +63,8 @@ class Clock:
 
 def _random_model(shape: str, device: str) -> PreTrainedModel:
     fields = {"max_position_embeddings": 131072, "num_nextn_predict_layers": 0, **SHAPES[shape]}
-    config = AutoConfig.for_model("deepseek_v3", num_key_value_heads=fields["num_attention_heads"], **fields)
+    fields = {"model_type": "deepseek_v3", "num_key_value_heads": fields["num_attention_heads"], **fields}
+    config = AutoConfig.for_model(**fields)
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
