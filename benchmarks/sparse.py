@@ -57,7 +57,7 @@ def measure(side: str, folder: Path, context: int) -> float:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--shape", choices=[name for name in SHAPES if name.endswith("-sparse")], default="lite-sparse")
+    options.add_argument("--shape", choices=[name for name in SHAPES if "sparse" in name], default="lite-sparse")
     options.add_argument("--contexts", nargs="+", type=int, default=[32768])
     options.add_argument("--without", nargs="+", default=[], help="peers to leave out")
     args = options.parse_args()

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
-from transformers import PreTrainedConfig, logging
+from transformers import Mistral4Config, PreTrainedConfig, logging
 
 from mla_moe.configuration.config import Extras, MlaMoeConfig
 from mla_moe.configuration.relative import DenseConfig, ListedMlpsConfig, RelativeConfig, SparseConfig
@@ -136,6 +136,7 @@ class MlaMoeMistral4Config(RelativeConfig):
     """Softmax scores and no routing bias, as in V2, but with V3's groups and normalised gates."""
 
     model_type, stock_prefix, stacks_experts = "mistral4", "Mistral4", True
+    base_model_tp_plan: ClassVar = Mistral4Config.base_model_tp_plan  # for its wrapper, which builds our model
     ignore_keys_at_rope_validation: ClassVar = {"llama_4_scaling_beta", "max_position_embeddings"}
     implemented: ClassVar = MlaMoeConfig.implemented | {
         "scoring_func": ("softmax",),

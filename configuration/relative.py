@@ -55,6 +55,11 @@ class RelativeConfig(MlaMoeConfig):
             logger.warning_once(f"mla-moe leaves this model to transformers: {error}")
             return cls._stock_class().from_dict(config_dict, **kwargs)
 
+    def to_stock(self) -> Any:
+        stock = self._stock_class().from_dict(self.to_dict())
+        vars(stock).update({name: value for name, value in vars(self).items() if name.startswith("_")})  # not saved
+        return stock
+
     def check(self) -> None:
         super().check()
         try:

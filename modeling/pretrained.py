@@ -12,13 +12,13 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, logging
 from transformers import initialization as init
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils.output_capturing import OutputRecorder
 
 from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig, UnimplementedError
-from mla_moe.configuration.gguf_header import find_gguf
+from mla_moe.configuration.gguf_header import HUB_OPTIONS, find_gguf
 from mla_moe.configuration.relative import RelativeConfig
 from mla_moe.modeling.attention import Attention
 from mla_moe.modeling.checkpoint.bnb_quantizer import BnbQuantizer
@@ -38,6 +38,8 @@ from mla_moe.modeling.decoder_layer import DecoderLayer
 from mla_moe.modeling.moe import Experts, Router
 from mla_moe.modeling.quantization import FORMATS, format_of, split_suffix
 from mla_moe.modeling.quantization.modules import QuantizableModule
+
+logger = logging.get_logger(__name__)
 
 _SOURCE = "pretrained_model_name_or_path"
 _hollow = ContextVar("hollow", default=False)
@@ -89,6 +91,19 @@ def _choose_quantizers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[t
     kwargs.pop(_SOURCE, None)
     kwargs["gguf_file"] = str(header.file)
     return (str(header.file), *args[1:]), {"gguf": GgufQuantizer}
+
+
+def _leave_plans_to_stock(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """transformers' parallel plans describe the stock modules. Points the arguments at a stock config."""
+    if not (kwargs.get("tp_plan") or kwargs.get("distributed_config")):
+        return
+    if not isinstance(config := kwargs.get("config"), PreTrainedConfig):
+        finding = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
+        config = MlaMoeConfig.from_pretrained(config or (args[0] if args else kwargs[_SOURCE]), **finding)
+    elif isinstance(config, RelativeConfig):
+        kwargs["config"] = config.to_stock()
+    if isinstance(config, RelativeConfig):
+        raise UnimplementedError(config.model_type, "tp_plan and distributed_config need the stock class.")
 
 
 class _NoAdapterYet:
@@ -167,6 +182,7 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
                 kwargs["device_map"] = dict(kwargs["device_map"])  # `load_weights` changes it
             if isinstance(config := kwargs.get("config"), PreTrainedConfig):
                 kwargs["config"] = MlaMoeConfig.of(config)
+            _leave_plans_to_stock(args, kwargs)
             args, quantizers = _choose_quantizers(args, kwargs)
             with compat.loading_with(quantizers, dict.fromkeys(FORMATS, loading_config)):
                 loaded = super().from_pretrained(*args, **kwargs)
@@ -176,6 +192,7 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
             return loaded
         except UnimplementedError as error:
             stock = cls._stock_class_after(error)
+            logger.warning_once(f"mla-moe leaves this model to transformers: {error}")
         finally:
             _loading_options.reset(token)
         return stock.from_pretrained(*args, **kwargs)

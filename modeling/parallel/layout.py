@@ -140,5 +140,10 @@ class Layout(TrainingLayout):
             raise ValueError("stage_layers and micro_batches need a pipeline_parallel above 1.")
         if counts is not None and (len(counts) != self.stages or sum(counts) != layers or min(counts) < 1):
             raise ValueError(f"stage_layers must be {self.stages} positive counts that sum to {layers}, not {counts}.")
+        if self.stages > 1 and (indexer := config.extras().indexer):
+            if config.indexer_loss_weight:
+                raise ValueError("A pipeline does not train indexers. Set the config's indexer_loss_weight to 0.")
+            if cut := sorted(indexer.shared_layers & {stage.start for stage in self.layers_of_stages(config)}):
+                raise ValueError(f"Layer {cut[0]} has no indexer, so no stage can start there. Set stage_layers.")
         if self.micro_batches is not None and self.micro_batches < self.stages:
             raise ValueError(f"micro_batches ({self.micro_batches}) must be at least the {self.stages} stages.")

@@ -25,12 +25,13 @@ from mla_moe.modeling.quantization import format_holding
 
 def _gather_full(shard: TensorShard, tensor: Tensor, mesh: Mesh) -> Tensor:
     tensor, spec = tensor.to(mesh.device), shard.spec
+    holders = getattr(mesh, spec.axis or "tensor")
     if shard.sharded:
         peers = mesh.fsdp_group(spec.axis)
-        rows = spec.shape[0] // (len(mesh.tensor) if spec.axis and not spec.dim else 1)
+        rows = spec.shape[0] // (len(holders) if spec.axis and not spec.dim else 1)
         padding = (0, 0) * (tensor.ndim - 1) + (0, -(-rows // len(peers)) - len(tensor))
         tensor = torch.cat(peers.all_gather(F.pad(tensor, padding)))[:rows]
-    return torch.cat(mesh.tensor.all_gather(tensor), spec.dim) if spec.axis else tensor
+    return torch.cat(holders.all_gather(tensor), spec.dim) if spec.axis else tensor
 
 
 def write_model(
@@ -43,7 +44,7 @@ def write_model(
     writer, copies = ShardWriter(folder, mesh.world.index), mtp_copy_names(model.base_model)
     for name, shard in tqdm(shards.items(), desc="Writing this rank's part", disable=mesh.world.index > 0):
         owner, (module, _, stack) = layer_of(name) or 0, name.rpartition(".")
-        if shard.spec.axis == "expert":
+        if shard.spec.axis == "expert" and not model.config.stacks_experts:
             replicas = mesh.replicas["expert", shard.sharded]
             for key, view in released_views(stack, tensors[name]) if owner % len(replicas) == replicas.index else ():
                 writer.add({f"{module}.{global_expert_name(key, shard)}": view})

@@ -175,11 +175,7 @@ def test_axk1s_release_has_no_routing_bias_and_an_unused_norm(original_format, t
 
 
 def test_mistral4_is_ours_inside_its_vision_wrapper(tmp_path):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
-    vision |= {"head_dim": 8, "image_size": 8, "patch_size": 2}
-    text = relatives.stock_config("mistral4")
-    config = transformers.Mistral3Config(text_config=text, vision_config=vision, image_token_index=0)
-    (stock := tiny.randomized(transformers.Mistral3ForConditionalGeneration(config))).save_pretrained(tmp_path / "a")
+    (stock := relatives.wrapper()).save_pretrained(tmp_path / "a")
     ours, report = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "a", output_loading_info=True)
     assert [isinstance(model.model.language_model, MlaMoeModel) for model in (ours, stock)] == [True, False]
     assert not any(report.values())

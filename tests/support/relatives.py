@@ -4,6 +4,7 @@ import copy
 
 import tiny
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # Stock's MiniCPM3 needs heads that divide the hidden size, and its grouped matmul aligned widths.
@@ -51,3 +52,12 @@ def stock_config(model_type, **fields):
 def stock(model_type, **fields):
     torch.manual_seed(0)
     return tiny.randomized(stock_class(model_type)(stock_config(model_type, experts_implementation="eager", **fields)))
+
+
+def wrapper(**fields):
+    """Mistral 4 with a vision tower, all stock. Token 0 stands for a part of an image."""
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    vision |= {"head_dim": 8, "image_size": 8, "patch_size": 2}
+    text = stock_config("mistral4", **fields)
+    config = transformers.Mistral3Config(text_config=text, vision_config=vision, image_token_index=0)
+    return tiny.randomized(transformers.Mistral3ForConditionalGeneration(config))
