@@ -72,7 +72,7 @@ class Extras(NamedTuple):
     indexer: Indexing | None = None
 
 
-def _with_subclasses(base: type) -> Iterator[Any]:
+def _with_subclasses(base: Any) -> Iterator[Any]:
     for subclass in base.__subclasses__():
         yield from _with_subclasses(subclass)
     yield base

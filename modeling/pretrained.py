@@ -124,6 +124,7 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
     _keep_in_fp32_modules: ClassVar = ["indexer.weights_proj"]  # in fp16. Other libraries' quantizers skip it too.
     _keep_in_fp32_modules_strict: ClassVar = ["e_score_correction_bias"]
     _keys_to_ignore_on_load_unexpected: ClassVar = ["inv_freq", *(rf"layers\.\d+\.{re.escape(c)}" for c in MTP_COPIES)]
+    _keys_to_ignore_on_load_missing: Any
     _can_compile_fullgraph = True
     _can_record_outputs: ClassVar = {
         "hidden_states": DecoderLayer,

@@ -89,16 +89,15 @@ def test_serving_and_evaluation_give_the_models_own_probabilities(model_type):
 
 
 @each_type
-def test_a_type_trains_whole_and_under_lora(model_type, common):
+def test_a_type_trains_whole_and_under_lora(model_type):
     model, stock = relatives.model(model_type).train(), relatives.stock(model_type)
     assert not model.load_state_dict(stock.state_dict(), strict=False).unexpected_keys
     model(IDS, labels=IDS).cross_entropy.backward()
     stock(IDS, labels=IDS).loss.backward()
     assert_close(model.model.embed_tokens.weight.grad, stock.model.embed_tokens.weight.grad, **CLOSE)
 
-    before = {name: each.clone() for name, each in model.named_parameters()}
-    runs.sft(model, common | runs.ONE_SGD_STEP)
-    assert not [name for name, each in model.named_parameters() if each.equal(before[name])]
+    model(IDS, labels=IDS, logits_to_keep=1).loss.backward()
+    assert all(each.grad.any() for each in model.parameters())
     adapted = get_peft_model(model, LoraConfig()).state_dict()
     assert any(".experts.lora_A" in name for name in adapted) == model.model.layers[-1].is_moe
 

@@ -5,6 +5,7 @@ import json
 
 import datasets
 import pytest
+import relatives
 import runs
 import scaled
 import servers
@@ -60,6 +61,13 @@ def test_paged_decoding_replays_the_cpus_tokens(saved, mode):
     with use_backend("cuda"):
         output = generate(load(saved, "one GPU"), **options)
     assert_same(output, uncached(load(saved), **options), check_device=False)
+
+
+@pytest.mark.parametrize("model_type", ["mistral4", "glm_moe_dsa"])
+def test_a_relative_in_auto_mode_gives_the_cpus_tokens(model_type):
+    model, options = relatives.model(model_type, **ALIGNED), ROWS | {"max_new_tokens": 3, "use_mtp": False}
+    expected = uncached(model, **options)
+    assert_same(generate(model.cuda(), **options), expected, check_device=False)
 
 
 @pytest.mark.parametrize("source", ["prompt_lookup_num_tokens", "assistant_model"])

@@ -144,7 +144,8 @@ def test_attention_weights_and_a_callers_mask_are_sparse_too():
 
 
 def test_a_step_traces_whole():
-    model, cache = glm(num_nextn_predict_layers=0), StaticCache(glm().config, 16)
+    model = relatives.model("deepseek_v32", num_hidden_layers=1, num_nextn_predict_layers=0)
+    cache = StaticCache(model.config, 16)
     with torch.no_grad():
         expected = model(IDS).logits[:, -1:]
         model(IDS[:, :-1], cache=cache)

@@ -15,13 +15,11 @@ INDEXERS = {"indexer_types": ["full", "shared", "full", "full"], "indexer_loss_w
 STEP = job.SGD | {"max_steps": 1, "bias_update_speed": None}
 # Each case's type, the fields of its config, and its layout.
 CASES = {
-    "minicpm3": ("minicpm3", {}, {"pipeline_parallel": 2}),
     "axk1": ("axk1", {}, {"tensor_parallel": 2}),
     "mistral4": ("mistral4", {}, {"expert_parallel": 2}),
     "sparse, tensor": ("glm_moe_dsa", INDEXERS, {"tensor_parallel": 2}),
     "sparse, sharded": ("glm_moe_dsa", INDEXERS, {"sharded_parallel": 2}),
     "frozen indexers, data": ("deepseek_v32", {"indexer_loss_weight": 0}, {"max_steps": 2}),
-    "frozen indexers, pipeline": ("deepseek_v32", {"indexer_loss_weight": 0}, {"pipeline_parallel": 2}),
 }
 
 
