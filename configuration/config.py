@@ -1,8 +1,9 @@
 """The released `deepseek_v3` fields, the four settings of the training objective, and what makes them impossible."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
@@ -38,13 +39,43 @@ _MINIMUMS = {
 }
 
 
-class OtherModelTypeError(ValueError):
-    def __init__(self, model_type: str, family: list[str]) -> None:
-        super().__init__(model_type, family)
-        self.model_type, self.family = model_type, family
+class UnimplementedError(ValueError):
+    """The config describes a possible model, which we would compute wrongly."""
+
+    def __init__(self, model_type: str, reason: str) -> None:
+        super().__init__(model_type, reason)
+        self.model_type, self.reason = model_type, reason
 
     def __str__(self) -> str:
-        return f"model_type must be one of {', '.join(self.family)}, not {self.model_type!r}."
+        return self.reason
+
+
+class Indexing(NamedTuple):
+    """The indexer of sparse attention."""
+
+    heads: int
+    width: int
+    top_k: int
+    interleaved: bool  # its RoPE's pairs
+    shared_layers: frozenset[int]  # these have none, and take an earlier layer's choice
+
+
+class Extras(NamedTuple):
+    """What a model has beyond V3's. The defaults add nothing."""
+
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what attention and the MLP add
+    logit_scale: float = 1.0
+    post_mlp_layernorm: bool = False  # on an MoE's output
+    # Llama 4's beta and length: a query is scaled by 1 + beta * log(1 + position // length).
+    query_scaling: tuple[float, int] | None = None
+    indexer: Indexing | None = None
+
+
+def _with_subclasses(base: Any) -> Iterator[Any]:
+    for subclass in base.__subclasses__():
+        yield from _with_subclasses(subclass)
+    yield base
 
 
 @strict
@@ -64,6 +95,8 @@ class MlaMoeConfig(DeepseekV3Config):
     base_model_ep_plan: ClassVar[None] = None
 
     stock_prefix: ClassVar[str] = "DeepseekV3"
+    stacks_experts: ClassVar[bool] = False  # in its files too, where V3's have a tensor for each
+    optional_tensors: ClassVar[tuple[str, ...]] = ()  # the endings of names that files may lack
     # A config may carry these. Any other value describes a model that we would compute wrongly.
     implemented: ClassVar[dict[str, tuple[Any, ...]]] = {
         "hidden_act": ("silu",),
@@ -90,13 +123,18 @@ class MlaMoeConfig(DeepseekV3Config):
         return config if isinstance(config, cls) else cls.from_dict(config.to_dict())
 
     @classmethod
+    def class_for(cls, model_type: str) -> Any:
+        """The member of the family. Where classes inherit their `model_type`, that is `cls` or else their base."""
+        members = {member.model_type: member for member in (*_with_subclasses(MlaMoeConfig), cls)}
+        if model_type not in members:
+            raise ValueError(f"model_type must be one of {', '.join(sorted(members))}, not {model_type!r}.")
+        return members[model_type]
+
+    @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """The fields' `model_type` picks the member of the family, since one model class loads them all."""
-        members = {member.model_type: member for member in (*MlaMoeConfig.__subclasses__(), MlaMoeConfig, cls)}
-        if (model_type := config_dict.get("model_type", cls.model_type)) not in members:
-            raise OtherModelTypeError(model_type, sorted(members))
-        member = members[model_type]
-        return super().from_dict(config_dict, **kwargs) if member is cls else member.from_dict(config_dict, **kwargs)
+        member = cls.class_for(config_dict.get("model_type", cls.model_type))
+        return super(MlaMoeConfig, member).from_dict(config_dict, **kwargs)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -106,7 +144,11 @@ class MlaMoeConfig(DeepseekV3Config):
 
     def cached_widths(self) -> dict[str, int]:
         """The tensors that attention caches for each token and layer."""
-        return {"latent": self.kv_lora_rank, "rope_key": self.qk_rope_head_dim}
+        widths = {"latent": self.kv_lora_rank, "rope_key": self.qk_rope_head_dim}
+        return widths | ({"index_key": indexer.width} if (indexer := self.extras().indexer) else {})
+
+    def extras(self) -> Extras:
+        return Extras()
 
     def routing_rule(self) -> dict[str, Any]:
         """The fields of the routers' `RoutingRule`."""
@@ -120,16 +162,20 @@ class MlaMoeConfig(DeepseekV3Config):
             "group_top": 2,
         }
 
+    def minimums(self) -> dict[str, int]:
+        return _MINIMUMS
+
     def check(self) -> None:
         """Raise a `ValueError` that names the field, if no model can have this config."""
-        for name, minimum in _MINIMUMS.items():
+        for name, minimum in self.minimums().items():
             value = getattr(self, name)
             if value is None or not value >= minimum:
                 raise ValueError(f"{name} must be at least {minimum}, not {value}.")
         for name, values in self.implemented.items():
             if (value := getattr(self, name, values[0])) not in values:
                 wanted = " or ".join(map(repr, values))
-                raise ValueError(f"{name} must be {wanted} for {self.model_type}: {value!r} is not implemented.")
+                reason = f"{name} must be {wanted} for {self.model_type}: {value!r} is not implemented."
+                raise UnimplementedError(self.model_type, reason)
         check_quantization(settings_of(self))
         if self.q_lora_rank is not None and self.q_lora_rank < 1:
             raise ValueError(f"q_lora_rank must be positive, or None for a full-rank query, not {self.q_lora_rank}.")

@@ -1,13 +1,12 @@
-"""The other model types that the one model serves. Each states its defaults, which are its stock class's, and how it
-differs from `deepseek_v3`.
-"""
+"""The other model types that the one model serves, and how each differs from `deepseek_v3`."""
 
 from typing import Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
-from transformers import logging
+from transformers import Mistral4Config, PreTrainedConfig, logging
 
-from mla_moe.configuration.config import MlaMoeConfig
+from mla_moe.configuration.config import Extras, MlaMoeConfig
+from mla_moe.configuration.relative import DenseConfig, ListedMlpsConfig, RelativeConfig, SparseConfig
 
 logger = logging.get_logger(__name__)
 
@@ -71,8 +70,8 @@ class MlaMoeDeepseekV2Config(MlaMoeConfig):
 
 
 @strict
-class MlaMoeGlm4MoeLiteConfig(MlaMoeConfig):
-    """V3's model. Its stock class reads the dense layers from a list, `mlp_layer_types`, which wins if it is given."""
+class MlaMoeGlm4MoeLiteConfig(ListedMlpsConfig):
+    """V3's model."""
 
     model_type = "glm4_moe_lite"
     stock_prefix: ClassVar[str] = "Glm4MoeLite"
@@ -97,19 +96,81 @@ class MlaMoeGlm4MoeLiteConfig(MlaMoeConfig):
     rms_norm_eps: float = 1e-5
     num_mtp_layers: int = 0
 
-    def __post_init__(self, **kwargs: Any) -> None:
-        if (kinds := kwargs.pop("mlp_layer_types", None)) is not None:
-            self.first_k_dense_replace = kinds.count("dense")
-            if list(kinds) != self._layer_kinds():
-                raise ValueError(f"mlp_layer_types must list every layer, the dense before the sparse, not {kinds}.")
-        super().__post_init__(**kwargs)
 
-    def _layer_kinds(self) -> list[str]:
-        dense = self.first_k_dense_replace or 0
-        return ["dense" if index < dense else "sparse" for index in range(self.num_hidden_layers)]
+class MlaMoeSarvamMlaConfig(RelativeConfig):
+    """V3's model, which is also its stock model."""
 
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"mlp_layer_types": self._layer_kinds()}
+    model_type = "sarvam_mla"
+    attribute_map: ClassVar = MlaMoeConfig.attribute_map | {
+        "num_experts": "n_routed_experts",
+        "num_shared_experts": "n_shared_experts",
+    }
 
 
-FAMILY = (MlaMoeConfig, MlaMoeKimiK2Config, MlaMoeDeepseekV2Config, MlaMoeGlm4MoeLiteConfig)
+class MlaMoeYoutuConfig(DenseConfig):
+    model_type, stock_prefix = "youtu", "Youtu"
+
+
+class MlaMoeMiniCPM3Config(DenseConfig):
+    model_type, stock_prefix = "minicpm3", "MiniCPM3"
+    fixed: ClassVar = {"rope_interleave": False}
+
+    @property
+    def logits_scaling(self) -> float:  # TRL's fused head divides by it
+        return self.hidden_size / self.dim_model_base
+
+    def extras(self) -> Extras:
+        return Extras(self.scale_emb, self.scale_depth / self.num_hidden_layers**0.5, 1 / self.logits_scaling)
+
+
+class MlaMoeAXK1Config(ListedMlpsConfig, RelativeConfig):
+    model_type, stock_prefix = "axk1", "AXK1"
+    implemented: ClassVar = MlaMoeConfig.implemented | {"topk_method": ("noaux_tc", "none")}
+    optional_tensors = ("e_score_correction_bias",)  # the release routes without it, which is a bias of zero
+
+    def extras(self) -> Extras:
+        return Extras(post_mlp_layernorm=True)
+
+
+class MlaMoeMistral4Config(RelativeConfig):
+    """Softmax scores and no routing bias, as in V2, but with V3's groups and normalised gates."""
+
+    model_type, stock_prefix, stacks_experts = "mistral4", "Mistral4", True
+    base_model_tp_plan: ClassVar = Mistral4Config.base_model_tp_plan  # for its wrapper, which builds our model
+    ignore_keys_at_rope_validation: ClassVar = {"llama_4_scaling_beta", "max_position_embeddings"}
+    implemented: ClassVar = MlaMoeConfig.implemented | {
+        "scoring_func": ("softmax",),
+        "topk_method": (None,),
+        "bias_update_speed": (0,),
+    }
+
+    def routing_rule(self) -> dict[str, Any]:
+        return super().routing_rule() | {"softmax": True}
+
+    def extras(self) -> Extras:
+        beta, length = map(self.rope_parameters.get, ("llama_4_scaling_beta", "original_max_position_embeddings"))
+        return Extras(query_scaling=(beta, length) if beta else None)
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return PreTrainedConfig.to_diff_dict(self)  # its readers know only `rope_parameters`
+
+
+class MlaMoeDeepseekV32Config(SparseConfig):
+    model_type, stock_prefix = "deepseek_v32", "DeepseekV32"
+
+
+class MlaMoeGlmMoeDsaConfig(SparseConfig):
+    model_type, stock_prefix, interleaves_indexer = "glm_moe_dsa", "GlmMoeDsa", True
+
+    def shared_layers(self) -> frozenset[int]:
+        kinds = self.indexer_types[: self.num_hidden_layers]
+        if len(kinds) < self.num_hidden_layers or kinds[0] == "shared":
+            raise ValueError(f"indexer_types must list every layer, and start with a full one, not {kinds}.")
+        return frozenset(index for index, kind in enumerate(kinds) if kind == "shared")
+
+
+FAMILY = (
+    *(MlaMoeConfig, MlaMoeKimiK2Config, MlaMoeDeepseekV2Config, MlaMoeGlm4MoeLiteConfig),
+    *(MlaMoeSarvamMlaConfig, MlaMoeYoutuConfig, MlaMoeMiniCPM3Config, MlaMoeAXK1Config, MlaMoeMistral4Config),
+    *(MlaMoeDeepseekV32Config, MlaMoeGlmMoeDsaConfig),
+)

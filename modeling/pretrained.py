@@ -12,13 +12,14 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, logging
 from transformers import initialization as init
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils.output_capturing import OutputRecorder
 
-from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig, OtherModelTypeError
-from mla_moe.configuration.gguf_header import find_gguf
+from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig, UnimplementedError
+from mla_moe.configuration.gguf_header import HUB_OPTIONS, find_gguf
+from mla_moe.configuration.relative import RelativeConfig
 from mla_moe.modeling.attention import Attention
 from mla_moe.modeling.checkpoint.bnb_quantizer import BnbQuantizer
 from mla_moe.modeling.checkpoint.device_map import (
@@ -37,6 +38,8 @@ from mla_moe.modeling.decoder_layer import DecoderLayer
 from mla_moe.modeling.moe import Experts, Router
 from mla_moe.modeling.quantization import FORMATS, format_of, split_suffix
 from mla_moe.modeling.quantization.modules import QuantizableModule
+
+logger = logging.get_logger(__name__)
 
 _SOURCE = "pretrained_model_name_or_path"
 _hollow = ContextVar("hollow", default=False)
@@ -90,6 +93,19 @@ def _choose_quantizers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[t
     return (str(header.file), *args[1:]), {"gguf": GgufQuantizer}
 
 
+def _leave_plans_to_stock(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """transformers' parallel plans describe the stock modules. Points the arguments at a stock config."""
+    if not (kwargs.get("tp_plan") or kwargs.get("distributed_config")):
+        return
+    if not isinstance(config := kwargs.get("config"), PreTrainedConfig):
+        finding = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
+        config = MlaMoeConfig.from_pretrained(config or (args[0] if args else kwargs[_SOURCE]), **finding)
+    elif isinstance(config, RelativeConfig):
+        kwargs["config"] = config.to_stock()
+    if isinstance(config, RelativeConfig):
+        raise UnimplementedError(config.model_type, "tp_plan and distributed_config need the stock class.")
+
+
 class _NoAdapterYet:
     """PEFT, which takes a while to import, looks for a model's `peft_config` before it changes anything."""
 
@@ -105,8 +121,10 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _skip_keys_device_placement: ClassVar = ["cache", "cache_view"]
+    _keep_in_fp32_modules: ClassVar = ["indexer.weights_proj"]  # in fp16. Other libraries' quantizers skip it too.
     _keep_in_fp32_modules_strict: ClassVar = ["e_score_correction_bias"]
-    _keys_to_ignore_on_load_unexpected: ClassVar = [rf"layers\.\d+\.{re.escape(copy)}" for copy in MTP_COPIES]
+    _keys_to_ignore_on_load_unexpected: ClassVar = ["inv_freq", *(rf"layers\.\d+\.{re.escape(c)}" for c in MTP_COPIES)]
+    _keys_to_ignore_on_load_missing: Any
     _can_compile_fullgraph = True
     _can_record_outputs: ClassVar = {
         "hidden_states": DecoderLayer,
@@ -119,9 +137,13 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
     _supports_flex_attn = True
 
     def __new__(cls, config: Any = None, *_: Any, **__: Any) -> Any:
-        """Our classes stand in for V3's by name, so a model type that only borrows those must still get them."""
-        stock = cls._stock_class_for(getattr(config, "model_type", ""))
-        return super().__new__(cls) if stock is None else stock(config)
+        """Our classes stand in for the stock ones by name, so a variant that only those implement must get them."""
+        try:
+            if isinstance(config, PreTrainedConfig):
+                MlaMoeConfig.of(config)
+        except UnimplementedError as error:
+            return cls._stock_class_after(error)(config)
+        return super().__new__(cls)
 
     def __init__(self, config: PreTrainedConfig) -> None:
         config = MlaMoeConfig.of(config)
@@ -130,8 +152,11 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
         super().__init__(config)
 
     @classmethod
-    def _stock_class_for(cls, model_type: str) -> Any:
-        return compat.borrowed_stock_class(model_type, cls.__name__.removeprefix(OUR_PREFIX))
+    def _stock_class_after(cls, error: UnimplementedError) -> Any:
+        member, task = MlaMoeConfig.class_for(error.model_type), cls.__name__.removeprefix(OUR_PREFIX)
+        if not issubclass(member, RelativeConfig) or (stock := member.stock_model_class(task)) is None:
+            raise error
+        return stock
 
     def agreed(self, choice: int) -> int:
         """A choice that was made from a clock. Ranks that must run the same passes replace it with a common one."""
@@ -146,6 +171,8 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
                 init.normal_(weight, std=self.config.initializer_range)
         if isinstance(module, Router) and module.e_score_correction_bias is not None:
             init.zeros_(module.e_score_correction_bias)
+        if isinstance(module, nn.Embedding) and (std := getattr(self.config, "embedding_initializer_range", None)):
+            init.copy_(module.weight, module.weight * (std / self.config.initializer_range))
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
@@ -156,6 +183,7 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
                 kwargs["device_map"] = dict(kwargs["device_map"])  # `load_weights` changes it
             if isinstance(config := kwargs.get("config"), PreTrainedConfig):
                 kwargs["config"] = MlaMoeConfig.of(config)
+            _leave_plans_to_stock(args, kwargs)
             args, quantizers = _choose_quantizers(args, kwargs)
             with compat.loading_with(quantizers, dict.fromkeys(FORMATS, loading_config)):
                 loaded = super().from_pretrained(*args, **kwargs)
@@ -163,9 +191,9 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
             if kwargs.get("device_map") == "auto":
                 mark_as_placed(model)
             return loaded
-        except OtherModelTypeError as error:
-            if (stock := cls._stock_class_for(error.model_type)) is None:
-                raise
+        except UnimplementedError as error:
+            stock = cls._stock_class_after(error)
+            logger.warning_once(f"mla-moe leaves this model to transformers: {error}")
         finally:
             _loading_options.reset(token)
         return stock.from_pretrained(*args, **kwargs)
@@ -185,8 +213,12 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
         if hasattr(self, "score"):  # it has no use for a language model's MTP layers
             mtp = tuple(name.partition("eh_proj")[0] for name in loading_info.unexpected_keys if ".eh_proj." in name)
             loading_info.unexpected_keys = {name for name in loading_info.unexpected_keys if not name.startswith(mtp)}
+        optional = self.config.optional_tensors
+        self._keys_to_ignore_on_load_missing = {*(self._keys_to_ignore_on_load_missing or ()), *optional}
         # A classifier's `score` is new by design, and one of two tied tensors is enough.
-        missing = {name for name in loading_info.missing_keys if not name.startswith("score.")}
+        missing = {
+            name for name in loading_info.missing_keys if not (name.startswith("score.") or name.endswith(optional))
+        }
         for tied in self.all_tied_weights_keys.items():
             if not missing.issuperset(tied):
                 missing.difference_update(tied)
@@ -205,7 +237,7 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
         """transformers' method. It writes the released layout, with the MTP modules."""
         quantizer = getattr(self, "hf_quantizer", None)
         if quantizer is None or isinstance(quantizer, SavesGivenTensors):
-            compat.set_saved_conversions(self, stacking())
+            compat.set_saved_conversions(self, [] if self.config.stacks_experts else stacking())
         if not compat.has_loaded_adapter(self):
             describe_quantization(self)
             state_dict = self.state_dict() if state_dict is None else state_dict

@@ -69,7 +69,7 @@ def _train(model: Any, examples: list[_Example], steps: int) -> None:
     backbone, parameters, rng = model.base_model, list(model.base_model.mtp_parameters()), random.Random(0)
     # The whole head would cost more than the modules. Learning the state keeps the other tokens down.
     vocabulary = torch.cat([example.ids for example in examples]).unique()
-    head = model.lm_head.weight.detach()[vocabulary]
+    head = model.lm_head.weight.detach()[vocabulary] * backbone.logit_scale
     optimizer = torch.optim.AdamW(parameters, _LEARNING_RATE, betas=(0.9, 0.95), fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
     for _ in tqdm(range(steps), desc="Fitting the drafts"):
@@ -77,10 +77,10 @@ def _train(model: Any, examples: list[_Example], steps: int) -> None:
         ids, states = pad_sequence(all_ids, True), pad_sequence(all_states, True).float()
         labels, sequences = pad_sequence(all_labels, True, IGNORED), Sequences(ids, None, None)
         losses = []
-        for depth, (state, _) in enumerate(backbone.look_ahead(states, ids, sequences, detach=True), 1):
+        for depth, output in enumerate(backbone.look_ahead(states, ids, sequences, detach=True), 1):
             targets = sequences.targets(labels, depth + 1)
             counted = targets != IGNORED
-            guessed, wanted = state[counted], states.roll(-depth, 1)[counted]
+            guessed, wanted = output.last_hidden_state[counted], states.roll(-depth, 1)[counted]
             losses.append(F.cross_entropy(guessed @ head.T, torch.searchsorted(vocabulary, targets[counted])))
             losses.append(_STATE_WEIGHT * (guessed - wanted).square().sum() / wanted.square().sum())
         if (loss := torch.stack(losses).sum()).isfinite():  # a batch may be too short to have targets

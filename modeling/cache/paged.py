@@ -185,6 +185,10 @@ class PagedView(_RowsView):
     def count_keys(self, cached: Cached) -> int:
         return self.longest
 
+    def most_keys(self, cached: Cached) -> int:
+        assert self.metadata.slots is not None
+        return self.metadata.slots.shape[1]  # a recording lasts as long as the table
+
 
 class _GatheredView(_RowsView):
     """For a GPU without the paged kernels: each layer's tokens are gathered into a batch that is padded on the left."""

@@ -12,6 +12,7 @@ from mla_moe.configuration.config import MlaMoeConfig
 logger = logging.getLogger(__name__)
 
 _MLP_TARGETS = frozenset({"gate_proj", "up_proj", "down_proj"})
+_INDEXER_TARGETS = {"wq_b", "wk", "weights_proj"}
 _DEFAULT_TARGETS = _MLP_TARGETS | {
     "q_proj",
     "q_a_proj",
@@ -33,8 +34,8 @@ def resolving_targets(config: Any, model: Any) -> Iterator[None]:
     if config.peft_type != "LORA" or not isinstance(getattr(model, "config", None), MlaMoeConfig):
         yield
         return
-    if not (config.target_modules or config.target_parameters):
-        config.target_modules = set(_DEFAULT_TARGETS)
+    if by_default := not (config.target_modules or config.target_parameters):
+        config.target_modules = set(_DEFAULT_TARGETS) | (_INDEXER_TARGETS if model.config.extras().indexer else set())
     if config.use_dora:
         _leave_out_experts(config, model)
     adapted = {name: each for name, each in model.named_modules() if isinstance(_base_of(each), nn.Linear)}
@@ -45,6 +46,10 @@ def resolving_targets(config: Any, model: Any) -> Iterator[None]:
     finally:
         for name, layer in adapted.items():
             model.set_submodule(name, layer)
+    # PEFT translates names only for the model types that it lists.
+    has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
+    if by_default and has_experts and not (config.target_parameters or config.use_dora):
+        config.target_parameters = {"experts.gate_up_proj", "experts.down_proj"}
 
 
 def _base_of(module: Any) -> nn.Module | None:

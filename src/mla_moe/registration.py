@@ -8,10 +8,12 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.models.auto import modeling_auto
 
 from mla_moe.configuration.config import OUR_PREFIX, MlaMoeConfig
 from mla_moe.configuration.family import FAMILY
 from mla_moe.configuration.gguf_header import HUB_OPTIONS, find_gguf, is_gguf_path
+from mla_moe.configuration.relative import RelativeConfig
 from mla_moe.modeling.checkpoint.gguf.reader import config_of
 from mla_moe.modeling.compat.transformers_internals import seek_no_adapter_in
 from mla_moe.modeling.heads import (
@@ -33,6 +35,8 @@ __all__ = [
     "use_backend",
 ]
 
+# These list some types' language models too.
+_OTHER_TABLES = [f"MODEL_FOR_{task}_MAPPING" for task in ("PRETRAINING", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM")]
 _NOT_FOR_TOKENIZERS = {"code_revision", "config", "dtype", "gguf_file", "quantization_config", "use_fast"}
 
 
@@ -45,14 +49,18 @@ def register() -> None:
     for config_class in FAMILY:
         AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
         # transformers stacks the experts of an outside class only under a mapping that was registered from outside.
-        stacking = get_checkpoint_conversion_mapping(MlaMoeConfig.model_type)
-        register_checkpoint_conversion_mapping(config_class.model_type, stacking, overwrite=True)
+        stock_type = config_class.model_type if issubclass(config_class, RelativeConfig) else MlaMoeConfig.model_type
+        if stacking := get_checkpoint_conversion_mapping(stock_type):
+            register_checkpoint_conversion_mapping(config_class.model_type, stacking, overwrite=True)
         for model_class, table in AUTO_TABLES.items():
             # Not the Auto class's own `register`, which allows a model class only one config class.
             getattr(transformers, table).register(config_class, model_class, exist_ok=True)
             # TRL looks up `architectures[0]` on the package. The stock class stays available in its own module.
             for package in packages:
                 setattr(package, model_class.__name__.replace(OUR_PREFIX, config_class.stock_prefix), model_class)
+        for table in _OTHER_TABLES:
+            if config_class.model_type in getattr(modeling_auto, f"{table}_NAMES"):
+                getattr(transformers, table).register(config_class, MlaMoeForCausalLM, exist_ok=True)
     _register_gguf()
 
 

@@ -12,8 +12,9 @@ last bit. So neither batching nor speculative decoding can change a near-tie.
 from mla_moe.modeling.kernels.cpu.attention import attention, latent_attention
 from mla_moe.modeling.kernels.cpu.dense import add_low_rank, linear, rms_norm, rotate
 from mla_moe.modeling.kernels.cpu.dequantizing import dequantize
-from mla_moe.modeling.kernels.cpu.elementwise import add, gated, join, store
+from mla_moe.modeling.kernels.cpu.elementwise import add, gated, join, scale, store
 from mla_moe.modeling.kernels.cpu.experts import adapted_experts, routed_experts, swiglu
+from mla_moe.modeling.kernels.cpu.indexer import layer_norm, rotate_leading, sparse_latent_attention, top_keys
 from mla_moe.modeling.kernels.cpu.mixed_lora import add_mixed_lora, concatenate, mixed_experts
 from mla_moe.modeling.kernels.cpu.routing import route
 from mla_moe.modeling.kernels.cpu.tape import Tape, constant
@@ -33,12 +34,17 @@ __all__ = [
     "gated",
     "join",
     "latent_attention",
+    "layer_norm",
     "linear",
     "mixed_experts",
     "rms_norm",
     "rotate",
+    "rotate_leading",
     "route",
     "routed_experts",
+    "scale",
+    "sparse_latent_attention",
     "store",
     "swiglu",
+    "top_keys",
 ]

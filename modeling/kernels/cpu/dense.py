@@ -95,7 +95,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
 
 
 @helper
-def _rotate_row(x: np.ndarray, row: int, angles: np.ndarray, position: int, interleaved: int, out: np.ndarray) -> None:
+def rotate_row(x: np.ndarray, row: int, angles: np.ndarray, position: int, interleaved: int, out: np.ndarray) -> None:
     pairs = angles.shape[1] // 2
     start = x.shape[1] - 2 * pairs
     simd.copy_row(x, row, out, row)
@@ -125,17 +125,17 @@ def _rotate(
     heads = len(query) // max(1, len(key))
     for token in range(*task_range(len(key), task, tasks)):
         for row in range(token * heads, (token + 1) * heads):
-            _rotate_row(query, row, angles, token % len(angles), interleaved, query_out)
-        _rotate_row(key, token, angles, token % len(angles), interleaved, key_out)
+            rotate_row(query, row, angles, token % len(angles), interleaved, query_out)
+        rotate_row(key, token, angles, token % len(angles), interleaved, key_out)
 
 
 def rotate(query: Tensor, key: Tensor, rotation: Tensor, interleaved: bool) -> tuple[Tensor, Tensor] | None:
     (batch, tokens, _, width), (rows, positions, rope) = query.shape, rotation.shape
-    queries, keys = activations(query, width), activations(key, rope)
-    if queries is None or keys is None or key.dtype != query.dtype or not readable(torch.float32, rotation):
+    queries, keys, angles = activations(query, width), activations(key, rope), activations(rotation, rope)
+    if queries is None or keys is None or angles is None or (key.dtype, angles.dtype) != (query.dtype, torch.float32):
         return None
     if key.shape != (batch, tokens, rope) or positions != tokens or rows not in (1, batch) or rope > width:
         return None
     outs = output(query.shape, query.dtype), output(key.shape, key.dtype)
-    launch(_rotate(task_count(4 * query.numel(), batch * tokens), queries, keys, rotation, interleaved, *outs))
+    launch(_rotate(task_count(4 * query.numel(), batch * tokens), queries, keys, angles, interleaved, *outs))
     return outs
