@@ -90,6 +90,9 @@ class MlaMoeForCausalLM(MlaMoeGenerationMixin, MlaMoePreTrainedModel):
         loss_inputs: dict[str, Any] = {name: kwargs.pop(name) for name in _LOSS_INPUTS if name in kwargs}
         loss_inputs["labels"] = labels
         labels, distance = (labels, 1) if loss_inputs.get("shift_labels") is None else (loss_inputs["shift_labels"], 0)
+        if self.part is not None and self.part.pipeline is not None:
+            count = loss_inputs.get("num_items_in_batch")
+            return self.part.pipeline(input_ids, attention_mask, position_ids, labels, distance, count)
         kwargs["return_dict"] = True
         if labels is not None and self.training and not mtp_only:
             kwargs["output_routing"] = True

@@ -22,7 +22,7 @@ def plain_weight(layer: Any) -> Weight | None:
     kind = type(layer)
     if (kind is nn.Linear or kind is QuantizedLinear) and runs_own_forward(layer):
         weight = layer.weight
-        if type(weight) is nn.Parameter:  # other libraries' quantizers use subclasses
+        if type(weight) in (nn.Parameter, Tensor):  # other libraries' quantizers use subclasses
             return weight if kind is nn.Linear else layer.operand()
     return None
 

@@ -18,6 +18,7 @@ from mla_moe.modeling.batch.sequences import Sequences
 from mla_moe.modeling.cache.paged import PagedCache
 from mla_moe.modeling.checkpoint.loading import accept_released_layout
 from mla_moe.modeling.decoder_layer import split_routing, trunk_layer
+from mla_moe.modeling.generation.lockstep import in_lockstep
 from mla_moe.modeling.generation.replay import replayable
 from mla_moe.modeling.kernels.routing import Routing
 from mla_moe.modeling.layers import RMSNorm
@@ -46,6 +47,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
     # DDP would overwrite that with rank 0's.
     expert_load: Tensor | None = None
     may_be_under_ddp = True
+    lockstep: Any = None  # set while a parallelized model generates
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
@@ -67,6 +69,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
         """Other models, such as Kimi K2.5, build their trunk that way. They share its config, and never load MTP."""
         del self.layers[self.config.num_hidden_layers :]
 
+    @in_lockstep
     @capture_outputs
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     @reaches_mtp_parameters
@@ -130,6 +133,7 @@ class MlaMoeModel(MlaMoePreTrainedModel):
             hidden, routings = self.run_layers(self.mtp_layer(depth), batch, hidden, embeddings)
             yield batch.packing.unpack(hidden), [*map(batch.packing.unpack_routing, routings)]
 
+    @in_lockstep
     def draft_states(self, depth: int, hidden: Tensor, next_ids: Tensor, cache: PagedCache) -> Tensor:
         """Run the MTP module of this depth on new positions of a cache of its own."""
         batch = prepare_batch(self, hidden, cache=cache)

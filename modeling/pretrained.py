@@ -102,6 +102,7 @@ class _NoAdapterYet:
 class MlaMoePreTrainedModel(compat.LoadingSteps):
     config: MlaMoeConfig
     peft_config: Any = _NoAdapterYet()
+    part: Any = None  # this rank's `Part`, once the model is parallelized
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _skip_keys_device_placement: ClassVar = ["cache", "cache_view"]
@@ -135,7 +136,7 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
 
     def agreed(self, choice: int) -> int:
         """A choice that was made from a clock. Ranks that must run the same passes replace it with a common one."""
-        return choice
+        return choice if self.part is None else self.part.agreed(choice)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, QuantizableModule) and module.format is not None:
@@ -203,6 +204,8 @@ class MlaMoePreTrainedModel(compat.LoadingSteps):
         **kwargs: Any,
     ) -> None:
         """transformers' method. It writes the released layout, with the MTP modules."""
+        if self.part is not None:
+            return self.part.save(save_directory, state_dict)
         quantizer = getattr(self, "hf_quantizer", None)
         if quantizer is None or isinstance(quantizer, SavesGivenTensors):
             compat.set_saved_conversions(self, stacking())

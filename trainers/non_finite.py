@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from mla_moe.modeling.parallel.tensor_shards import local_tensor
+from mla_moe.modeling.parallel.plans import local_tensor
 from mla_moe.trainers.balancing import backbone_of
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,8 @@
 """The `Trainer` on a model that is spread over ranks. With data parallelism alone, it is left to DDP."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -10,14 +12,14 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import is_peft_model, recursively_apply
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from mla_moe.modeling.heads import MlaMoeForCausalLM
 from mla_moe.modeling.parallel import Layout, Part, distribute, loading_hollow, part_of
 from mla_moe.modeling.parallel.adapter_files import load_adapter
-from mla_moe.modeling.parallel.gradients import finish_gradients
 from mla_moe.modeling.parallel.layout import TrainingLayout
-from mla_moe.modeling.parallel.mesh import Mesh
+from mla_moe.modeling.parallel.mesh import Mesh, all_gather
 from mla_moe.modeling.parallel.parallelize import check_source
 from mla_moe.trainers import sharded_optimizer
 from mla_moe.trainers.compat.transformers_internals import TrainerSteps, creating_accelerator_with
@@ -44,23 +46,33 @@ class _ParallelAccelerator(Accelerator):
 
     @property
     def num_processes(self) -> int:
-        return len(self.mesh.data)
+        return self.mesh.data.size()
 
     @property
     def process_index(self) -> int:
-        return self.mesh.data.index
+        return self.mesh.data.get_local_rank()
 
     def gather(self, tensor: Any) -> Any:
-        return recursively_apply(
-            lambda own: torch.cat(self.mesh.data.all_gather(torch.atleast_1d(own).contiguous())), tensor
-        )
+        return recursively_apply(lambda own: all_gather(torch.atleast_1d(own), self.mesh.data).flatten(0, 1), tensor)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(own: Tensor) -> Tensor:
-            total = self.mesh.data.all_reduce(own.clone())
+            total = all_gather(own, self.mesh.data).sum(0)
             return total / self.num_processes if reduction == "mean" else total
 
         return recursively_apply(reduced, tensor)
+
+    @contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        """FSDP still reduce-scatters, so that no rank holds whole gradients. Only HSDP's all-reduce waits."""
+        units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        for unit in units:
+            unit.set_requires_all_reduce(False, recurse=False)
+        try:
+            yield
+        finally:
+            for unit in units:
+                unit.set_requires_all_reduce(True, recurse=False)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -133,17 +145,17 @@ class ParallelTrainer(TrainerSteps):
         if self.part is None or self.optimizer is not None:
             return super().create_optimizer(*args, **kwargs)
         create = super().create_optimizer
-        self._optimized = sharded_optimizer.on_pieces(self.model, self.part, lambda: create(*args, **kwargs))
+        self._shards = sharded_optimizer.OptimizedShards(self.model, self.part, lambda: create(*args, **kwargs))
         return self.optimizer
 
     def clip_grad_norm(self, model: nn.Module) -> Any:
         if self.part is None:
             return super().clip_grad_norm(model)
-        return finish_gradients(self.part, self.args.max_grad_norm)
+        return self._shards.finish_gradients(self.args.max_grad_norm)
 
     def get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Any:
         if self.part is not None and grad_norm is None:  # so nothing was clipped
-            grad_norm = finish_gradients(self.part, torch.inf)
+            grad_norm = self._shards.finish_gradients(torch.inf)
         return super().get_grad_norm(model, grad_norm)
 
     def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +187,7 @@ class ParallelTrainer(TrainerSteps):
         if self.part is None:
             super().save_optimizer_and_scheduler(output_dir)
             return
-        sharded_optimizer.save(self.optimizer, self._optimized, self.part, Path(output_dir))
+        self._shards.save(Path(output_dir))
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
@@ -186,10 +198,11 @@ class ParallelTrainer(TrainerSteps):
         if checkpoint is None or (self.part is None if is_whole else not is_spread):
             super().load_optimizer_and_scheduler(checkpoint)
             return
-        names = sharded_optimizer.names_of(self.model) if self.part is None else self._optimized
-        if self.part is not None and is_whole:
-            states = sharded_optimizer.cut_states(folder / OPTIMIZER_NAME, self._whole_groups, self.part)
+        if self.part is None:
+            names, states = sharded_optimizer.names_of(self.model), sharded_optimizer.read_states(folder)
+        elif is_whole:
+            names, states = self._shards.names, self._shards.cut_states(folder / OPTIMIZER_NAME, self._whole_groups)
         else:
-            states = sharded_optimizer.read_states(folder, self.part)
+            names, states = self._shards.names, sharded_optimizer.read_states(folder, self._shards.shards)
         self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
         sharded_optimizer.restore(self.optimizer, names, states, self.lr_scheduler.get_last_lr())

@@ -1,6 +1,6 @@
-"""An optimizer on a rank's pieces, and its state in a form that every layout can resume from.
+"""An optimizer on a rank's shards, and its state as a torch distributed checkpoint, from which any layout resumes.
 
-It sees plain tensors that share the pieces' memory, so it needs to know nothing of sharding.
+It sees plain tensors that share the shards' memory, since our master weights and bf16 moments work on their bits.
 """
 
 from collections import defaultdict
@@ -9,13 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from mla_moe.modeling.compat.torch_internals import local_region
 from mla_moe.modeling.parallel import Part
 from mla_moe.modeling.parallel.adapter_files import PEFT_PREFIX
-from mla_moe.modeling.parallel.sharded_checkpoint import LocalShard, full_region, read_regions, shapes_in, write_shards
-from mla_moe.modeling.parallel.tensor_shards import local_tensor
+from mla_moe.modeling.parallel.checkpoints import read_shards
+from mla_moe.modeling.parallel.gradients import average_gradient, clip_gradients
+from mla_moe.modeling.parallel.plans import local_tensor
 from mla_moe.trainers.compat import overriding
 
 FOLDER = "optimizer-pieces"
@@ -24,7 +28,7 @@ States = Mapping[str, dict[str, Any]]  # by the weight's name
 
 
 def names_of(model: nn.Module) -> dict[Tensor, str]:
-    """Each trained weight's name, as the pieces have it."""
+    """Each trained weight's name, as `Part.tensors` has it."""
     return {each: name.removeprefix(PEFT_PREFIX) for name, each in model.named_parameters() if each.requires_grad}
 
 
@@ -34,60 +38,75 @@ def names_by_group(model: nn.Module, decayed: Collection[str]) -> list[list[str]
     return [[name for name in names if (name in decayed) == wanted] for wanted in (True, False)]
 
 
-def on_pieces(model: nn.Module, part: Part, create: Callable[[], Optimizer]) -> dict[Tensor, str]:
-    """Run `create`, which takes the model's `named_parameters`. Returns the names of the weights that it got."""
-    prefix = "" if model is part.model else PEFT_PREFIX
-    trained = {name: piece.tensor for name, piece in part.shards.items() if piece.tensor.requires_grad}
-    plain = {name: nn.Parameter(local_tensor(weight)) for name, weight in trained.items()}
-    with overriding(model, named_parameters=lambda: [(prefix + name, each) for name, each in plain.items()]):
-        optimizer = create()
-
-    def take_gradients(*_: Any) -> None:
-        for name, weight in trained.items():
-            plain[name].grad, weight.grad = None if weight.grad is None else local_tensor(weight.grad), None
-
-    def drop_gradients(*_: Any) -> None:
-        for weight in plain.values():
-            weight.grad = None
-
-    optimizer.register_step_pre_hook(take_gradients)
-    optimizer.register_step_post_hook(drop_gradients)
-    return {weight: name for name, weight in plain.items()}
+def _placed_like(shard: Tensor, local: Tensor) -> Tensor:
+    if not (isinstance(shard, DTensor) and local.ndim):  # a count of steps has no shape
+        return local
+    return DTensor.from_local(local, shard.device_mesh, shard.placements, shape=shard.shape, stride=shard.stride())
 
 
-def save(optimizer: Optimizer, names: Mapping[Tensor, str], part: Part, checkpoint: Path) -> None:
-    tensors = {}
-    for weight, state in optimizer.state.items():
-        piece = part.shards[names[weight]]
-        for key, value in state.items():
-            place = (piece.region, piece.spec.shape) if value.ndim else ((), ())  # a count of steps
-            tensors[f"{names[weight]}/{key}"] = LocalShard(value, *place)
-    write_shards(tensors, checkpoint / FOLDER)
+class OptimizedShards:
+    """Runs `create`, which makes an optimizer from the `named_parameters` of `model`, on the shards of `part`."""
+
+    def __init__(self, model: nn.Module, part: Part, create: Callable[[], Optimizer]) -> None:
+        self.part, prefix = part, "" if model is part.model else PEFT_PREFIX
+        self.shards = {name: weight for name, weight in part.tensors().items() if weight.requires_grad}
+        self.names: dict[Tensor, str] = {nn.Parameter(local_tensor(each)): name for name, each in self.shards.items()}
+        with overriding(model, named_parameters=lambda: [(prefix + name, each) for each, name in self.names.items()]):
+            self.optimizer = create()
+        self.optimizer.register_step_pre_hook(self._take_gradients)
+        self.optimizer.register_step_post_hook(lambda *_: self.optimizer.zero_grad())
+
+    def finish_gradients(self, max_norm: float) -> Tensor:
+        """Average the gradients over the ranks, and clip them. Returns their norm before clipping."""
+        mesh, weights = self.part.mesh, self.part.tensors().items()
+        grads = [average_gradient(name, weight.grad, mesh) for name, weight in weights if weight.grad is not None]
+        return clip_gradients(grads, max_norm, mesh)
+
+    def _take_gradients(self, *_: Any) -> None:
+        for plain, name in self.names.items():
+            weight = self.shards[name]
+            plain.grad, weight.grad = None if weight.grad is None else local_tensor(weight.grad), None
+
+    def save(self, checkpoint: Path) -> None:
+        tensors = {
+            f"{self.names[weight]}/{key}": _placed_like(self.shards[self.names[weight]], value)
+            for weight, state in self.optimizer.state.items()
+            for key, value in state.items()
+        }
+        dcp.save(tensors, checkpoint_id=checkpoint / FOLDER)
+
+    def cut_states(self, file: Path, groups: Sequence[Sequence[str]]) -> States:
+        """From the file of a run that had no layout."""
+        saved = torch.load(file, "cpu", weights_only=True, mmap=True)
+        if [len(group["params"]) for group in saved["param_groups"]] != list(map(len, groups)):
+            raise ValueError(f"{file} belongs to other weights than those that are being trained.")
+        names = [name for group in groups for name in group]
+        return {
+            names[index]: {
+                key: (value.view(shard.shape)[local_region(shard)] if value.ndim else value).clone()
+                for key, value in state.items()
+            }
+            for index, state in saved["state"].items()
+            if (shard := self.shards.get(names[index])) is not None
+        }
 
 
-def read_states(checkpoint: Path, part: Part | None) -> States:
-    boxes = {}
-    for entry, shape in shapes_in(checkpoint / FOLDER).items():
-        if part is None or (name := entry.partition("/")[0]) in part.shards:
-            boxes[entry] = part.shards[name].region if part is not None and shape else full_region(shape)
+def read_states(checkpoint: Path, shards: Mapping[str, Tensor] | None = None) -> States:
+    """The local states for `shards`, or with none the whole ones."""
+    storage, tensors = dcp.FileSystemReader(checkpoint / FOLDER), {}
+    entries: dict[str, Any] = storage.read_metadata().state_dict_metadata
+    for entry, stored in entries.items():
+        name, dtype = entry.partition("/")[0], stored.properties.dtype
+        if shards is None or (name in shards and not stored.size):
+            tensors[entry] = torch.empty(stored.size, dtype=dtype)
+        elif name in shards:
+            tensors[entry] = _placed_like(shards[name], torch.empty_like(local_tensor(shards[name]), dtype=dtype))
+    read_shards(tensors, storage)
     states = defaultdict[str, dict[str, Tensor]](dict)
-    for entry, value in read_regions(boxes, checkpoint / FOLDER).items():
+    for entry, value in tensors.items():
         name, _, key = entry.partition("/")
-        states[name][key] = value
+        states[name][key] = local_tensor(value)
     return states
-
-
-def cut_states(file: Path, groups: Sequence[Sequence[str]], part: Part) -> States:
-    """From the file of a run that had no layout."""
-    saved = torch.load(file, "cpu", weights_only=True, mmap=True)
-    if [len(group["params"]) for group in saved["param_groups"]] != list(map(len, groups)):
-        raise ValueError(f"{file} belongs to other weights than those that are being trained.")
-    names = [name for group in groups for name in group]
-    return {
-        names[index]: {key: (piece.of(value) if value.ndim else value).clone() for key, value in state.items()}
-        for index, state in saved["state"].items()
-        if (piece := part.shards.get(names[index])) is not None
-    }
 
 
 def restore(optimizer: Optimizer, names: Mapping[Tensor, str], states: States, rates: Sequence[float]) -> None:

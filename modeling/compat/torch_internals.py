@@ -1,10 +1,12 @@
 """torch's hook tables, version counters and unlisted operators."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, parallel
 from torch.nn.modules import module as torch_module
 
 from mla_moe.modeling.compat import expose, require
@@ -13,11 +15,15 @@ require(nn.Module(), "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", 
 require(nn.Module(), "_parameters", "_buffers")
 require(torch_module, "_global_forward_hooks", "_global_forward_pre_hooks")
 require(Tensor, "_version")
+require(DTensor, "__create_chunk_list__")
 require(torch._C, "_are_functorch_transforms_active")
 require(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu")
 
 # Every move or cast of a module goes through `convert_tensors(convert, recurse)`.
 ConvertibleModule = expose(nn.Module, convert_tensors="_apply")
+
+# `parallelize_module` calls `apply(module, mesh)`.
+ParallelStyle = expose(parallel.ParallelStyle, apply="_apply")
 
 CPU_FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -52,6 +58,28 @@ def is_unhooked(module: nn.Module) -> bool:
 def own_tensors(module: nn.Module) -> list[Tensor]:
     """Its parameters and buffers, without its children's. The public iterators take ten times as long."""
     return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+
+
+@contextmanager
+def substituting(modules: Iterable[nn.Module], substitute: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Within the block, each parameter and buffer is what `substitute` returns for it, which may be a plain tensor."""
+    tables: list[Any] = [table for each in modules for table in (each._parameters, each._buffers) if table]
+    originals = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.update({name: substitute(each) for name, each in table.items() if each is not None})
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            table.update(original)
+
+
+def local_region(tensor: Tensor) -> tuple[slice, ...]:
+    """Where a DTensor's local shard lies in the whole, as torch's checkpoints find it. A plain tensor is whole."""
+    if not isinstance(tensor, DTensor):
+        return tuple(slice(0, size) for size in tensor.shape)
+    [chunk] = tensor.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
 def count_writes(tensors: Iterable[Tensor]) -> int:

@@ -1,5 +1,6 @@
 """Our overrides of transformers' generation. Its arguments, logits processors and stopping criteria stay its own."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,13 @@ class MlaMoeGenerateOutput(GenerateDecoderOnlyOutput):
 
 
 class MlaMoeGenerationMixin(GenerationSteps):
+    @functools.wraps(GenerationSteps.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if self.part is None:
+            return super().generate(*args, **kwargs)
+        with self.part.generating():
+            return super().generate(*args, **kwargs | {"synced_gpus": False})
+
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, **_: Any) -> Tensor | None:
         """Keep the padding mask as it is: for a static cache, `generate()` would expand it to queries by keys."""

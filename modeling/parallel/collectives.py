@@ -1,7 +1,4 @@
-"""The differentiable collectives of a forward pass. The backward pass of each is its exact transpose.
-
-So the job computes one function of all ranks' weights, and a weight's gradient is the sum over its replicas.
-"""
+"""The all-to-all that carries tokens to their experts and back: asynchronous, and differentiable."""
 
 import time
 from collections.abc import Sequence
@@ -11,32 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from mla_moe.modeling.kernels.fp8 import RowScaled, dequantize_rows, quantize_rows
-from mla_moe.modeling.parallel.mesh import RankGroup
-
-
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, peers: RankGroup, partial_sum: Tensor) -> Tensor:
-        ctx.peers = peers
-        return peers.all_reduce(partial_sum.clone(memory_format=torch.contiguous_format))
-
-    @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.peers.all_reduce(output_grads[0].clone(memory_format=torch.contiguous_format))
-
-
-def all_reduce(partial_sum: Tensor, peers: RankGroup) -> Tensor:
-    """The sum of `partial_sum` over `peers`. Its backward pass is an all-reduce too."""
-    return partial_sum if len(peers) == 1 else _AllReduce.apply(peers, partial_sum)
 
 
 @dataclass
 class Link:
     """Ranks that exchange tokens. `sent` counts the bytes that this one sent, and `waited` its seconds idle."""
 
-    peers: RankGroup
+    peers: DeviceMesh
     delay: float = 0  # no transfer ends sooner, in seconds: to try out a slower network
     sent: int = 0
     waited: float = 0
@@ -59,8 +40,8 @@ class AllToAll:
         self.widths = [each.shape[1] for each in as_bytes]
         message = as_bytes[0] if len(columns) == 1 else torch.cat(as_bytes, 1)
         self.received = message.new_empty(sum(receives), message.shape[1])
-        self.work: Any = dist.all_to_all_single(self.received, message, receives, sends, link.peers.group, True)
-        link.sent += (sum(sends) - sends[link.peers.index]) * message.shape[1]
+        self.work: Any = dist.all_to_all_single(self.received, message, receives, sends, link.peers.get_group(), True)
+        link.sent += (sum(sends) - sends[link.peers.get_local_rank()]) * message.shape[1]
 
     def wait(self) -> list[Tensor]:
         started = time.perf_counter()

@@ -12,15 +12,17 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from mla_moe.modeling.kernels.matmul import compute_dtype
 from mla_moe.modeling.kernels.routing import Routing
 from mla_moe.modeling.lora.factors import unwrap_experts
 from mla_moe.modeling.moe import MoE
-from mla_moe.modeling.parallel.collectives import Link, TokenExchange, all_reduce
+from mla_moe.modeling.parallel.collectives import Link, TokenExchange
 from mla_moe.modeling.parallel.mesh import Mesh
 from mla_moe.modeling.parallel.overlap import switch_micro_batch
 from mla_moe.modeling.parallel.placement import ExpertPlacement
+from mla_moe.modeling.parallel.plans import all_reduce, local_shards
 
 # Set while a rank runs a forward pass only to join the others' collectives. It then dispatches no token.
 in_dummy_pass = ContextVar("standing_by", default=False)
@@ -46,11 +48,11 @@ class _Hop:
     """One all-to-all hop. Constructing it starts the dispatch. Each peer leads to `span` consecutive expert slots."""
 
     def __init__(self, link: Link, span: int, fp8: bool, rows: Tensor, gates: Tensor, slots: Tensor) -> None:
-        peers, self.count = len(link.peers), len(rows)
+        peers, self.count = link.peers.size(), len(rows)
         targets = torch.where(slots == _NOT_HERE, peers, slots // span).long()  # [tokens, top_k]
         wanted = targets.new_zeros(peers + 1, len(rows), dtype=torch.bool).scatter_(0, targets.T, True)[:peers]
         counts = wanted.sum(1).repeat(2, 1)
-        dist.all_to_all_single(counts[1], counts[0], group=link.peers.group)
+        dist.all_to_all_single(counts[1], counts[0], group=link.peers.get_group())
         sends, receives = counts.tolist()
         target, self.tokens = wanted.nonzero(as_tuple=True)
         slots = torch.where(targets[self.tokens] == target[:, None], slots[self.tokens] % span, _NOT_HERE)
@@ -74,7 +76,7 @@ class DispatchNetwork:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.across_nodes, self.within_node = Link(mesh.across_nodes), Link(mesh.within_node)
-        self.links = [link for link in (self.across_nodes, self.within_node) if len(link.peers) > 1]
+        self.links = [link for link in (self.across_nodes, self.within_node) if link.peers.size() > 1]
 
     def set_delay(self, seconds: float) -> None:
         """Simulate a slow network: each dispatch and combine on the outermost link takes at least `seconds`."""
@@ -97,7 +99,7 @@ class ExpertDispatcher:
     def __call__(self, x: Tensor, routing: Routing) -> Tensor:
         tokens = x.flatten(0, -2)
         peers, count = self.network.mesh.tensor, 0 if in_dummy_pass.get() else len(tokens)
-        start, end = (count * index // len(peers) for index in (peers.index, peers.index + 1))
+        start, end = (count * (peers.get_local_rank() + side) // peers.size() for side in (0, 1))
         rows, slots = tokens[start:end].to(compute_dtype(x)), self.placement.slots_for(routing.chosen[start:end])
         routed, shared = self._routed_and_shared(x, rows, routing.gates[start:end], slots)
         if len(routed) < len(tokens):
@@ -108,14 +110,14 @@ class ExpertDispatcher:
         links, fp8 = self.network.links, self.network.mesh.layout.fp8_dispatch
         if not links:
             return self._run_local_experts(rows, gates, slots), self.moe.shared_experts(x)
-        span = len(self.placement.experts) // len(links[0].peers)
+        span = len(self.placement.experts) // links[0].peers.size()
         outer = _Hop(links[0], span, fp8, rows, gates, slots)
         shared = self.moe.shared_experts(x)
         switch_micro_batch()
         if len(links) == 1:
             outer.start_combine(self._run_local_experts(*outer.received()))
         else:
-            inner = _Hop(links[1], span // len(links[1].peers), fp8, *outer.received())
+            inner = _Hop(links[1], span // links[1].peers.size(), fp8, *outer.received())
             inner.start_combine(self._run_local_experts(*inner.received()))
             outer.start_combine(inner.finish_combine())
         switch_micro_batch()
@@ -126,7 +128,9 @@ class ExpertDispatcher:
         if idle := not len(rows):  # no kernel gets an empty batch, and every weight gets its gradient
             rows, gates, slots = (F.pad(each, (0, 0, 0, 1)) for each in (rows, gates, slots))
         owners, places = (slots != _NOT_HERE).nonzero(as_tuple=True)
-        experts, lora = unwrap_experts(self.moe.experts)
         choices = slots[owners, places, None].long(), gates[owners, places, None]
-        results = _SumByToken.apply(experts(rows.index_select(0, owners), *choices, lora), owners, len(rows))
+        # Not by hooks, which would turn unpadding off. Only experts that FSDP gathers at their call have those.
+        with local_shards(each for each in self.moe.experts.modules() if not isinstance(each, FSDPModule)):
+            experts, lora = unwrap_experts(self.moe.experts)
+            results = _SumByToken.apply(experts(rows.index_select(0, owners), *choices, lora), owners, len(rows))
         return results[:0] if idle else results

@@ -15,9 +15,9 @@ import torch
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling.heads import MlaMoeForCausalLM
 from mla_moe.modeling.moe import Experts
+from mla_moe.modeling.parallel.fsdp import is_shardable
 from mla_moe.modeling.parallel.layout import Layout
-from mla_moe.modeling.parallel.mesh import Axis
-from mla_moe.modeling.parallel.tensor_shards import is_shardable, layer_of, spec_of
+from mla_moe.modeling.parallel.plans import layer_of, split_of
 from mla_moe.modeling.quantization import format_of
 
 _LARGEST_COUNT = 10**9
@@ -55,7 +55,7 @@ class TensorKind(NamedTuple):
     """A class of tensors that every layout shards in the same way."""
 
     layer: int | None
-    axis: Axis
+    axis: str | None
     shardable: bool
     itemsize: float
     trained: bool
@@ -69,8 +69,7 @@ def kinds_of(config: MlaMoeConfig, work: Workload) -> Counter[TensorKind]:
     counts = Counter[TensorKind]()
 
     def add(name: str, shape: tuple[int, ...], itemsize: float, trained: bool) -> None:
-        axis = spec_of(name, shape, config.n_routed_experts).axis
-        counts[TensorKind(layer_of(name), axis, is_shardable(name), itemsize, trained)] += math.prod(shape)
+        counts[TensorKind(layer_of(name), split_of(name)[0], is_shardable(name), itemsize, trained)] += math.prod(shape)
 
     for name, weight in model.named_parameters():
         itemsize = format.bytes_per_value if format and format.covers(name) else work.itemsize

@@ -1,7 +1,4 @@
-"""FSDP2, applied after the other parallelisms: one unit for each layer, one for its experts, and a root unit.
-
-FSDP only shards here. The replicas differ from weight to weight, so `gradients` all-reduces over them, once a step.
-"""
+"""FSDP2, applied after the other parallelisms: one unit for each layer, one for its experts, and a root unit."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from mla_moe.modeling.checkpoint.loading import is_hollow
 from mla_moe.modeling.moe import Experts
-from mla_moe.modeling.parallel.mesh import Axis, Mesh
-from mla_moe.modeling.parallel.tensor_shards import is_shardable
+from mla_moe.modeling.parallel.mesh import Mesh
+from mla_moe.modeling.parallel.plans import is_adapter, run_on_local_shards
 
 
 class _GatherAsBytes:
@@ -30,19 +27,27 @@ class _GatherAsBytes:
         return dist.all_gather_into_tensor(*tensors, group, async_op)
 
 
-def _shard(module: nn.Module, mesh: Mesh, axis: Axis, ignored: set[nn.Parameter], reshard: bool = True) -> Any:
-    device_mesh = DeviceMesh.from_group(mesh.fsdp_group(axis).group, mesh.device.type)
-    return fully_shard(module, mesh=device_mesh, ignored_params=ignored, reshard_after_forward=reshard)
+def is_shardable(name: str) -> bool:
+    """Whether FSDP shards the tensor `name`. Routers and adapters are small, and FSDP rejects their other dtype."""
+    return not (is_adapter(name) or ".gate." in name)
+
+
+def _shard(module: nn.Module, ranks: DeviceMesh, mesh: Mesh, ignored: set[nn.Parameter], reshard: bool = True) -> Any:
+    # HSDP can put off its all-reduce only while every pass reaches the same weights, and a pipeline's do not.
+    is_hybrid = ranks["replicate"].size() > 1 and mesh.pipeline.size() == 1
+    ranks = ranks["replicate", "shard"] if is_hybrid else ranks["shard"]
+    return fully_shard(module, mesh=ranks, ignored_params=ignored, reshard_after_forward=reshard)
 
 
 def shard_layer(layer: nn.Module, mesh: Mesh) -> None:
     for experts in (module for module in layer.modules() if isinstance(module, Experts)):
-        if len(mesh.fsdp_group("expert")) > 1:
-            unit = _shard(experts, mesh, "expert", set())
+        if mesh.sparse["shard"].size() > 1:
+            run_on_local_shards(experts)
+            unit = _shard(experts, mesh.sparse, mesh, set())
             if experts.format is not None:
                 unit.set_custom_all_gather(_GatherAsBytes())
     ignored = {weight for name, weight in layer.named_parameters() if ".experts." in name or not is_shardable(name)}
-    _shard(layer, mesh, None, ignored)
+    _shard(layer, mesh.dense, mesh, ignored)
 
 
 def shard_root(model: Any, mesh: Mesh) -> None:
@@ -52,7 +57,7 @@ def shard_root(model: Any, mesh: Mesh) -> None:
     unsharded from `unshard_root` until `reshard_root`.
     """
     ignored = {weight for name, weight in model.named_parameters() if is_hollow(weight) or not is_shardable(name)}
-    _shard(model, mesh, None, ignored | set(model.base_model.layers.parameters()), reshard=False)
+    _shard(model, mesh.dense, mesh, ignored | set(model.base_model.layers.parameters()), reshard=False)
     model.set_reshard_after_backward(False, recurse=False)
     model.unshard_root = (lambda _: None).__get__(model)
     register_fsdp_forward_method(model, "unshard_root")

@@ -1,38 +1,40 @@
-"""Gradient synchronization: all-reduces each shard's gradient over its replicas, and clips by the global norm."""
+"""After a step's last backward pass: the gradients' mean over the ranks, and their clipping."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
-from mla_moe.modeling.parallel.fsdp import reshard_root
-from mla_moe.modeling.parallel.part import Part
-from mla_moe.modeling.parallel.tensor_shards import local_tensor
+from mla_moe.modeling.parallel.mesh import Mesh, all_gather
+from mla_moe.modeling.parallel.plans import local_tensor, split_of, whole_tensor
 
 
-def finish_gradients(part: Part, max_norm: float) -> Tensor:
-    """Average `part`'s gradients and clip them to `max_norm`. Returns the norm before clipping.
-
-    All ranks call this once per optimizer step, after the last backward pass.
-    """
-    mesh = part.mesh
-    reshard_root(part.model)
+def average_gradient(name: str, grad: Any, mesh: Mesh) -> Tensor:
+    """Average `grad` in place, over the mesh dimensions that its own mesh lacks. FSDP has done those that it has."""
+    ranks = mesh.sparse if split_of(name)[0] == "expert" else mesh.dense
+    own, local = grad.device_mesh.mesh_dim_names if hasattr(grad, "device_mesh") else (), local_tensor(grad)
     # Where the trainers multiply a rank's loss by the count of batches, a pipeline has already run its backward pass.
-    scale = (len(mesh.data) if len(mesh.pipeline) > 1 else 1) / len(mesh.stage)
-    grads, copies, sums = [], [], []
-    for shard in part.shards.values():
-        if shard.tensor.grad is not None and (grad := local_tensor(shard.tensor.grad)).numel():
-            replicas = mesh.replicas[shard.spec.axis, shard.sharded]
-            fsdp_size = len(mesh.fsdp_group(shard.spec.axis)) if shard.sharded else 1  # to undo FSDP's mean
-            grads.append(grad.mul_(scale * fsdp_size))
-            copies.append(len(replicas))
-            sums += [] if replicas.group is None else [dist.all_reduce(grad, group=replicas.group, async_op=True)]
-    for pending in sums:
-        pending.wait()
-    squares = torch.zeros((), device=mesh.device)
-    for grad, count in zip(grads, copies, strict=True):
-        squares += torch.linalg.vector_norm(grad, dtype=torch.float32).square() / count
-    norm = mesh.world.all_reduce(squares).sqrt()
+    scale = mesh.data.size() if mesh.pipeline.size() > 1 else 1
+    for dim in ranks.mesh_dim_names:
+        if dim not in own and ranks[dim].size() > 1:
+            dist.all_reduce(local, group=ranks.get_group(dim))
+        scale /= 1 if dim in own and dim in ("replicate", "shard") else ranks[dim].size()
+    local.mul_(scale)
+    return grad
+
+
+def clip_gradients(grads: Sequence[Tensor], max_norm: float, mesh: Mesh) -> Tensor:
+    """Returns the norm before clipping. torch's `clip_grad_norm_` takes only one mesh, and knows of no pipeline."""
+    alike = defaultdict[Any, list[Tensor]](list)
+    for grad in grads:
+        alike[getattr(grad, "device_mesh", None), getattr(grad, "placements", None)].append(grad)
+    squares = (whole_tensor(get_total_norm(each)).float().square() for each in alike.values())
+    norm = all_gather(sum(squares, torch.zeros((), device=mesh.device)), mesh.pipeline).sum().sqrt()
     if (factor := float(max_norm / (norm + 1e-6))) < 1:
         for grad in grads:
-            grad.mul_(factor)
+            local_tensor(grad).mul_(factor)
     return norm

@@ -18,35 +18,32 @@ from mla_moe.modeling.cache.paged import PagedCache
 from mla_moe.modeling.kernels.routing import Routing
 from mla_moe.modeling.model import MlaMoeModel, MlaMoeModelOutput
 from mla_moe.modeling.parallel.dispatch import in_dummy_pass
-from mla_moe.modeling.parallel.mesh import Mesh
+from mla_moe.modeling.parallel.mesh import Mesh, all_gather
 from mla_moe.modeling.parallel.overlap import DualBatchOverlap
 
 _DONE, _TRUNK = -1, 0  # an MTP module's pass is named by its depth
 
 
 class Lockstep:
-    """Wraps the forward passes of `backbone` in that vote, among `mesh.forward_group`.
+    """Runs the passes of `backbone` by that vote, among `mesh.forward_group`.
 
     `passes` counts the main model's passes, and is the same on all those ranks.
     """
 
     def __init__(self, backbone: MlaMoeModel, mesh: Mesh) -> None:
         self.backbone, self.mesh, self.overlap = backbone, mesh, DualBatchOverlap(mesh.device)
-        self.active = self.broken = False
-        self.passes = 0
-        self.forward, self.draft_states = backbone.forward, backbone.draft_states
-        backbone.__dict__.update(forward=self._trunk, draft_states=self._draft)
+        self.broken, self.passes = False, 0
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        self.active, self.broken = True, False
+        self.backbone.lockstep, self.broken = self, False
         try:
             yield
         except BaseException as error:
             self.broken |= not isinstance(error, Exception)
             raise
         finally:
-            self.active = False
+            self.backbone.lockstep = None
             if not self.broken:  # an error between passes, such as a bad prompt, is this rank's alone
                 with self._collective_section():
                     self._wait_for(_DONE)
@@ -61,8 +58,8 @@ class Lockstep:
         """Run dummy passes until the `wanted` one wins. Returns whether it is to run as two micro-batches."""
         vote = torch.tensor([wanted, can_split, 0 if ids is None else hash((ids.shape, *ids.flatten().tolist()))])
         while True:
-            votes = torch.stack(self.mesh.forward_group.all_gather(vote.to(self.mesh.device))).cpu()
-            by_tensor_group = votes.view(-1, len(self.mesh.tensor), len(vote))
+            votes = all_gather(vote.to(self.mesh.device), self.mesh.forward_group).cpu()
+            by_tensor_group = votes.view(-1, self.mesh.tensor.size(), len(vote))
             if (by_tensor_group != by_tensor_group[:, :1]).any():
                 raise ValueError("The ranks of a tensor group must generate from the same inputs and settings.")
             chosen = int(votes[:, 0].max())
@@ -77,24 +74,20 @@ class Lockstep:
     def _dummy_pass(self, kind: int) -> None:
         backbone, reset = self.backbone, in_dummy_pass.set(True)
         hidden = torch.zeros(1, 1, backbone.config.hidden_size, dtype=backbone.dtype, device=self.mesh.device)
+        layers = range(backbone.config.num_hidden_layers) if kind == _TRUNK else backbone.mtp_layer(kind)
         try:
-            if kind == _TRUNK:
-                self.forward(inputs_embeds=hidden, use_cache=False)
-            else:
-                backbone.run_layers(backbone.mtp_layer(kind), prepare_batch(backbone, hidden), hidden, hidden)
+            backbone.run_layers(layers, prepare_batch(backbone, hidden), *[hidden] * (1 if kind == _TRUNK else 2))
         finally:
             in_dummy_pass.reset(reset)
 
-    def _draft(self, depth: int, hidden: Tensor, next_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        run = partial(self.draft_states, depth, hidden, next_ids, *args, **kwargs)
-        if not self.active:
-            return run()
+    def draft_states(self, run: Callable[..., Tensor], depth: int, hidden: Tensor, ids: Tensor, cache: Any) -> Tensor:
         with self._collective_section():
-            self._wait_for(depth, next_ids)
-            return run()
+            self._wait_for(depth, ids)
+            return run(depth, hidden, ids, cache)
 
-    def _trunk(
+    def forward(
         self,
+        forward: Callable[..., MlaMoeModelOutput],
         input_ids: Any = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
@@ -103,10 +96,8 @@ class Lockstep:
         **kwargs: Any,
     ) -> MlaMoeModelOutput:
         def run(ids: Tensor, cache: Any) -> MlaMoeModelOutput:
-            return self.forward(ids, attention_mask, position_ids, cache, *args, **kwargs)
+            return forward(ids, attention_mask, position_ids, cache, *args, **kwargs)
 
-        if not self.active:
-            return run(input_ids, cache)
         if torch.is_grad_enabled():
             raise ValueError("Passes in lockstep take no gradient: run them under torch.no_grad().")
         plain = attention_mask is None and position_ids is None and input_ids is not None and input_ids.numel() > 1

@@ -4,7 +4,7 @@ A placeholder tensor, as `loading_hollow()` makes them, is like a meta tensor: a
 """
 
 import os
-from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,32 +12,21 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from transformers.utils.logging import tqdm
+from torch.distributed.tensor.parallel import parallelize_module
 
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling.checkpoint.loading import hollow, is_hollow
 from mla_moe.modeling.heads import MlaMoeForCausalLM
+from mla_moe.modeling.parallel import plans
 from mla_moe.modeling.parallel.adapter_files import save_adapter
-from mla_moe.modeling.parallel.collectives import all_reduce
+from mla_moe.modeling.parallel.checkpoints import load_model
 from mla_moe.modeling.parallel.dispatch import ExpertDispatcher
 from mla_moe.modeling.parallel.fsdp import shard_layer, shard_root
+from mla_moe.modeling.parallel.initialization import init_shard
 from mla_moe.modeling.parallel.layout import Layout
-from mla_moe.modeling.parallel.loading import init_shards, read_shard
-from mla_moe.modeling.parallel.mesh import Mesh, RankGroup, world_size
+from mla_moe.modeling.parallel.mesh import Mesh, world_size
 from mla_moe.modeling.parallel.part import Part, part_of
-from mla_moe.modeling.parallel.pipeline import Pipeline
 from mla_moe.modeling.parallel.placement import ExpertPlacement
-from mla_moe.modeling.parallel.tensor_shards import (
-    ShardSpec,
-    TensorShard,
-    layer_of,
-    region_of,
-    set_expert_count,
-    sizes_of,
-    spec_of,
-    tensors_of,
-)
 from mla_moe.modeling.pretrained import loading_hollow
 from mla_moe.modeling.quantization import format_holding
 
@@ -80,9 +69,8 @@ def new_placeholder_model(config: MlaMoeConfig) -> MlaMoeForCausalLM:
     """An untrained model of `config` with placeholder tensors. `distribute` initializes each rank's shards."""
     with torch.device("meta"):
         model = MlaMoeForCausalLM(config).to(config.dtype)
-    for name, tensor in tensors_of(model).items():
-        empty = hollow(tensor.shape, tensor.dtype)
-        _replace(model, [name], nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty)
+    for name, tensor in plans.tensors_of(model).items():
+        plans.replace_tensor(model, name, hollow(tensor.shape, tensor.dtype))
     model.tie_weights()
     model.unread = None
     return model
@@ -99,38 +87,29 @@ def distribute(model: Model, layout: Layout, device: torch.device | None = None,
         in_fp32: Whether to cast the tensors that are not quantized to fp32.
     """
     inner = _inner_model(model)
-    mesh = Mesh(layout, inner.config, device or _init_distributed())
-    tensors, names = tensors_of(inner), defaultdict[Tensor, list[str]](list)
-    for name, tensor in tensors.items():
-        names[tensor].append(name)
-    specs = {own[0]: spec_of(own[0], tensor.shape, inner.config.n_routed_experts) for tensor, own in names.items()}
-    aliases, unread = {own[0]: own for own in names.values()}, {name for name in specs if is_hollow(tensors[name])}
-    # PEFT's copy of a module of placeholders has storage of its own, filled with NaN.
-    unread |= {name for name in specs if unread and ".modules_to_save." in name and tensors[name].isnan().all()}
-    if unread and "unread" not in vars(inner):
-        raise ValueError("A copy of a hollow model has no files to read. Pass a path, or load the model whole.")
-    _check_tensors(tensors, specs, unread, layout)
-    del names  # so that each whole tensor is freed as it is replaced
-
-    held, by_layer = layout.layers_on(inner.config, mesh.pipeline.index), defaultdict[int | None, list[str]](list)
-    for name in specs:
-        by_layer[layer_of(name)].append(name)
-    for index in (*range(len(inner.model.layers)), None):
-        for name in by_layer[index]:
-            _replace(inner, aliases[name], _local_slice(tensors.pop(name), specs[name], mesh, index in held, in_fp32))
-        if layout.sharded_parallel > 1 and index is not None and index in held:
-            shard_layer(inner.model.layers[index], mesh)
+    part = Part(inner, Mesh(layout, inner.config, device or _init_distributed()))
+    sources, experts = _tensors_with_values(inner, layout), inner.config.n_routed_experts
+    firsts = {weight: name for name, weight in inner.named_parameters()}
+    tied = {name: firsts[each] for name, each in inner.named_parameters(remove_duplicate=False) if name != firsts[each]}
+    del firsts
+    for name, tensor in plans.tensors_of(inner).items():
+        # PEFT keeps the experts' second factor as a matrix, but the experts are its innermost dimension.
+        shape = (len(tensor), tensor.shape[1] // experts, experts) if plans.split_of(name)[1] == 2 else tensor.shape
+        dtype = torch.float32 if in_fp32 and not format_holding(tensor) else tensor.dtype
+        plans.replace_tensor(inner, name, hollow(shape, dtype, part.mesh.device))
+    unread = part.tensors().keys() - sources.keys() - tied.keys()
+    for index, layer in enumerate(inner.model.layers):
+        if index in part.layers:
+            _parallelize_layer(part, index, layer)
+            _fill(plans.tensors_of(layer, f"model.layers.{index}"), sources)
+    _allocate(inner, [name for name in part.tensors() if plans.layer_of(name) is None])
+    for name, first in tied.items():
+        inner.get_submodule(name.removesuffix(".weight")).weight = inner.get_parameter(first)
     if layout.sharded_parallel > 1:
-        shard_root(inner, mesh)
-
-    shards = {}
-    for name, tensor in tensors_of(inner).items():
-        if name in specs and layer_of(name) in held:
-            spec, sharded = specs[name], isinstance(tensor, DTensor)
-            shards[name] = TensorShard(tensor, aliases[name], spec, region_of(spec, mesh, sharded), sharded)
-    part = Part(inner, mesh, shards)
-    _materialize(part, {name: out for name, out in part.tensors().items() if name in unread})
-    _add_collectives(part)
+        shard_root(inner, part.mesh)
+    _fill(part.tensors(), sources)
+    _read_or_init(inner, {name: tensor for name, tensor in part.tensors().items() if name in unread})
+    inner.part, inner.model.may_be_under_ddp = part, False
     if model is not inner and hasattr(model, "peft_config"):
         vars(model)["save_pretrained"] = partial(save_adapter, model, part)
     return model
@@ -150,62 +129,55 @@ def _inner_model(model: nn.Module) -> Any:
     return inner
 
 
-def _check_tensors(tensors: dict[str, Tensor], specs: dict[str, ShardSpec], unread: set[str], layout: Layout) -> None:
-    for name, spec in specs.items():
-        tensor, ranks = tensors[name], layout.tensor_parallel
-        format = format_holding(tensor) if ranks > 1 and spec.axis == "tensor" else None
-        if format and spec.shape[spec.dim] % (ranks * format.block[spec.dim]):
+def _tensors_with_values(model: Any, layout: Layout) -> dict[str, Tensor]:
+    """The tensors that are no placeholders. This also checks that all of them can be split."""
+    tensors, ranks = plans.tensors_of(model), layout.tensor_parallel
+    sources = {name: tensor for name, tensor in tensors.items() if not is_hollow(tensor)}
+    if (is_unread := len(sources) < len(tensors)) and "unread" not in vars(model):
+        raise ValueError("A copy of a hollow model has no files to read. Pass a path, or load the model whole.")
+    for name, tensor in tensors.items():
+        (axis, dim), format = plans.split_of(name), format_holding(tensor)
+        if format and ranks > 1 and axis == "tensor" and tensor.shape[dim] % (ranks * format.block[dim]):
             raise ValueError(f"tensor_parallel ({ranks}) would cut through the {format.title} blocks of {name}.")
-        if unread and name not in unread and tensor.isnan().any():
-            raise ValueError(f"{name} was made from weights that had not been read. Load the model whole, and pass it.")
+        if is_unread and name in sources and tensor.isnan().any():
+            if not (".modules_to_save." in name and tensor.isnan().all()):  # that is PEFT's copy of a placeholder
+                raise ValueError(f"{name} was made from weights that had not been read. Load the model whole.")
+            del sources[name]
+    return sources
 
 
-def _local_slice(tensor: Tensor, spec: ShardSpec, mesh: Mesh, held: bool, in_fp32: bool) -> Tensor:
-    """This rank's slice of a tensor, before FSDP. Other pipeline stages' tensors become placeholders."""
-    dtype = torch.float32 if in_fp32 and not format_holding(tensor) else tensor.dtype
-    own, region = hollow(tensor.shape, dtype, mesh.device), region_of(spec, mesh, sharded=False)
-    if held:
-        own = own.new_empty(sizes_of(region))
-        if not is_hollow(tensor):
-            own.copy_(tensor.detach().view(spec.shape)[region])
-        own = own.flatten(tensor.ndim - 1)
-    return nn.Parameter(own, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else own
+def _parallelize_layer(part: Part, index: int, layer: Any) -> None:
+    """The hooks and the dispatcher also turn off the replay of decode steps."""
+    mesh, experts = part.mesh, part.model.config.n_routed_experts
+    if mesh.tensor.size() > 1:
+        blocks = "self_attn", "mlp.shared_experts" if layer.is_moe else "mlp"
+        parallelize_module(layer, mesh.tensor, {path: plans.TensorParallel(path) for path in blocks})
+    if layer.is_moe and mesh.expert.size() > 1:
+        parallelize_module(layer, mesh.expert, {"mlp.experts": plans.Sharded("mlp.experts")})
+        plans.set_expert_count(layer.mlp.experts, experts // mesh.expert.size())
+    if layer.is_moe and mesh.tensor.size() * mesh.expert.size() > 1:
+        dispatcher = ExpertDispatcher(layer.mlp, part.dispatcher, ExpertPlacement(experts, mesh.device))
+        layer.mlp.dispatcher = part.moe_layers[index] = dispatcher
+    _allocate(layer, plans.tensors_of(layer))
+    if mesh.layout.sharded_parallel > 1:
+        shard_layer(layer, mesh)
 
 
-def _replace(model: nn.Module, names: list[str], tensor: Tensor) -> None:
-    for name in names:
-        module, _, own_name = name.rpartition(".")
-        setattr(model.get_submodule(module), own_name, tensor)
+def _allocate(module: nn.Module, names: Iterable[str]) -> None:
+    tensors = plans.tensors_of(module)
+    for name in (name for name in names if is_hollow(tensors[name])):
+        plans.replace_tensor(module, name, tensors[name].new_empty(tensors[name].shape))
 
 
-def _materialize(part: Part, outs: dict[str, Tensor]) -> None:
-    if (reader := vars(part.model).pop("unread", None)) is None:
-        init_shards(part.model, part.shards, outs)
+def _fill(tensors: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
+    """Each whole tensor is freed as soon as its shard is copied."""
+    for name in tensors.keys() & sources.keys():
+        plans.copy_shard(tensors[name], sources.pop(name))
+
+
+def _read_or_init(model: Any, tensors: dict[str, Tensor]) -> None:
+    if (reader := vars(model).pop("unread", None)) is not None:
+        load_model(tensors, reader, model.config.tie_word_embeddings)
         return
-    for name, out in tqdm(outs.items(), desc="Reading this rank's part", disable=part.mesh.world.index > 0):
-        read_shard(reader, part.shards[name], out)
-
-
-def _add_collectives(part: Part) -> None:
-    """Add the all-reduces and the expert dispatchers. These also turn off the replay of decode steps."""
-    mesh, backbone = part.mesh, part.model.base_model
-    experts = backbone.config.n_routed_experts
-    for index, layer in enumerate(backbone.layers):
-        if len(mesh.tensor) > 1:
-            layer.self_attn.register_forward_hook(partial(_all_reduce_attention, mesh.tensor))
-        if layer.is_moe and len(mesh.tensor) * len(mesh.expert) > 1:
-            set_expert_count(layer.mlp.experts, experts // len(mesh.expert))
-            dispatcher = ExpertDispatcher(layer.mlp, part.dispatcher, ExpertPlacement(experts, mesh.device))
-            layer.mlp.dispatcher = part.moe_layers[index] = dispatcher
-        elif len(mesh.tensor) > 1:
-            layer.mlp.register_forward_hook(lambda _, __, out: all_reduce(out, mesh.tensor))
-    backbone.may_be_under_ddp = False
-    if len(mesh.pipeline) > 1:
-        part.model.forward = Pipeline(part.model, mesh)
-
-
-def _all_reduce_attention(peers: RankGroup, attention: Any, _: Any, output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
-    out, weights = output
-    if (bias := attention.o_proj.bias) is not None:  # every rank has added it
-        out = out - bias.to(out.dtype) * (1 - 1 / len(peers))
-    return all_reduce(out, peers), weights
+    for name, out in tensors.items():
+        init_shard(model, name, out)

@@ -5,10 +5,10 @@ the hidden states, and each stage adds its layers' share.
 """
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
@@ -20,7 +20,7 @@ from mla_moe.modeling.losses import balance_loss
 from mla_moe.modeling.model import MlaMoeModelOutput
 from mla_moe.modeling.objective import Objective
 from mla_moe.modeling.parallel.fsdp import unshard_root
-from mla_moe.modeling.parallel.mesh import Mesh
+from mla_moe.modeling.parallel.mesh import Mesh, all_gather
 
 
 class _Stage(nn.Module):
@@ -63,8 +63,19 @@ class _Stage(nn.Module):
         return terms["loss"]
 
 
+class _ScheduledStage(PipelineStage):
+    """In `eval`, torch's schedule still hands gradients between a rank's two stages, and fails for lack of them."""
+
+    def get_local_bwd_output(self, mb_index: int) -> Any:
+        return super().get_local_bwd_output(mb_index) if self.has_backward else None
+
+    def set_local_bwd_input(self, next_stage_bwd_outputs: Any, mb_index: int) -> None:
+        if self.has_backward:
+            super().set_local_bwd_input(next_stage_bwd_outputs, mb_index)
+
+
 class Pipeline:
-    """Replaces the forward pass of `model`, over `mesh.pipeline`. Every rank gets the loss's terms, and no logits.
+    """The forward pass of `model`, over `mesh.pipeline`. Every rank gets the loss's terms, and no logits.
 
     In training it has also run the backward pass of that loss, so the caller's `backward` does nothing.
     """
@@ -73,85 +84,51 @@ class Pipeline:
         self.model, self.mesh = model, mesh
 
     def __call__(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        labels: Tensor | None = None,
-        num_items_in_batch: Tensor | None = None,
-        shift_labels: Tensor | None = None,
-        **_: Any,
+        self, ids: Tensor, mask: Any, positions: Any, labels: Tensor | None, distance: int, count: Tensor | None
     ) -> MlaMoeCausalLMOutput:
-        given, distance = (labels, 1) if shift_labels is None else (shift_labels, 0)
-        if given is None:
+        """A position's target is its label `distance` places on. `count` is that of the whole step's targets."""
+        if labels is None:
             raise ValueError("A pipeline gives only the loss, so it needs labels.")
         model, mesh, config = self.model, self.mesh, self.model.config
-        model.base_model.check_ids(input_ids)  # on every rank, so that none is left waiting
+        model.base_model.check_ids(ids)  # on every rank, so that none is left waiting
         unshard_root(model)
-        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        positions = torch.arange(input_ids.shape[1], device=mesh.device) if position_ids is None else position_ids
-        batch = {"ids": input_ids, "mask": mask, "positions": positions.expand_as(mask)}
-        batch["targets"] = Sequences(input_ids, mask, position_ids).targets(given, distance)
-        own_targets = (batch["targets"] != IGNORED).sum().clamp(min=1)
-        count = own_targets if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).clamp(min=1)
+        mask = torch.ones_like(ids) if mask is None else mask
+        positions = (torch.arange(ids.shape[1], device=ids.device) if positions is None else positions).expand_as(ids)
+        targets = Sequences(ids, mask, positions).targets(labels, distance)
+        own_targets = (targets != IGNORED).sum().clamp(min=1)
+        count = own_targets if count is None else torch.as_tensor(count).clamp(min=1)
 
         training, layers = model.training and torch.is_grad_enabled(), mesh.layout.layers_of_stages(config)
-        own = mesh.layout.stages_of(mesh.pipeline.index)
+        own = mesh.layout.stages_of(mesh.pipeline.get_local_rank())
         stages = {index: _Stage(model, layers[index], count, mesh.device).train(training) for index in own}
-        (self._train if training else self._evaluate)(stages, batch)
+        self._run(stages, {"ids": ids, "mask": mask, "positions": positions, "targets": targets}, training)
 
-        names = ["loss", *(["cross_entropy", "accuracy", "balance_loss"] if training else [])]
-        names += ["mtp_loss", "mtp_accuracy"] * bool(
-            training and config.num_nextn_predict_layers and config.mtp_loss_weight
-        )
+        names = ["loss", *["cross_entropy", "accuracy", "balance_loss"] * training]
+        if training and config.num_nextn_predict_layers and config.mtp_loss_weight:
+            names += ["mtp_loss", "mtp_accuracy"]
         terms = stages[own[-1]].terms
         values = torch.stack([terms[name] / (own_targets if name.endswith("accuracy") else 1) for name in names])
-        results = dict(zip(names, mesh.pipeline.broadcast(values), strict=True))
+        results = dict(zip(names, all_gather(values, mesh.pipeline)[0], strict=True))
         return MlaMoeCausalLMOutput(**results | {"loss": results["loss"].clone().requires_grad_(training).clone()})
 
-    def _activation_buffers(self, ids: Tensor, device: torch.device | str) -> tuple[Tensor, Tensor]:
-        hidden = torch.empty(*ids.shape, self.model.config.hidden_size, dtype=self.model.dtype, device=device)
-        return hidden, torch.empty(1, device=device)
-
-    def _train(self, stages: dict[int, _Stage], batch: dict[str, Tensor]) -> None:
-        """Run the schedule. It is rebuilt for each batch, since its buffers fit only one shape."""
+    def _run(self, modules: dict[int, _Stage], batch: dict[str, Any], training: bool) -> None:
+        """The schedule is rebuilt for each batch, since its buffers fit only one shape."""
         mesh, layout = self.mesh, self.mesh.layout
         # Ranks that share experts or shards must run as many passes as each other. Rows of padding make up for that.
-        rows = int(max(mesh.forward_group.all_gather(torch.tensor(len(batch["ids"]), device=mesh.device))))
-        count = layout.micro_batches or max(rows, layout.stages)
+        rows = int(all_gather(torch.tensor(len(batch["ids"]), device=mesh.device), mesh.forward_group).max())
+        count = (training and layout.micro_batches) or max(rows, layout.stages)
         padding = (0, 0, 0, -(-rows // count) * count - len(batch["ids"]))
         batch = {name: F.pad(each, padding, value=IGNORED * (name == "targets")) for name, each in batch.items()}
-        ids = batch["ids"].chunk(count)[0]
-        activations = tuple(each.requires_grad_() for each in self._activation_buffers(ids, "meta"))
-        ends = ids, torch.empty((), device="meta", requires_grad=True)
-        pipeline_stages: list[Any] = [
-            PipelineStage(
-                stage,
-                index,
-                layout.stages,
-                mesh.device,
-                input_args=activations if index else ends[0],
-                output_args=activations if index < layout.stages - 1 else ends[1],
-                group=mesh.pipeline.group,
-                # Weights get their gradients with the inputs'. Our fused ops would do all their work twice otherwise.
-                dw_builder=lambda: lambda: None,
-            )
-            for index, stage in stages.items()
+        ids, empty = batch["ids"].chunk(count)[0], partial(torch.empty, device="meta", requires_grad=training)
+        activations = empty(*ids.shape, self.model.config.hidden_size, dtype=self.model.dtype), empty(1)
+        examples = [ids, *[activations] * (layout.stages - 1), empty(())]  # of each stage's input, and of the loss
+        # Weights get their gradients with the inputs'. Our fused ops would do all their work twice otherwise.
+        options = {"group": mesh.pipeline.get_group(), "dw_builder": lambda: lambda: None}
+        stages: list[Any] = [
+            _ScheduledStage(module, index, layout.stages, mesh.device, *examples[index : index + 2], **options)
+            for index, module in modules.items()
         ]
-        schedule = ScheduleDualPipeV(pipeline_stages, count, loss_fn=lambda loss, _: loss, scale_grads=False)
-        first = [batch["ids"]] if 0 in stages else []
-        named: dict[str, Any] = batch
+        schedule = ScheduleDualPipeV(stages, count, loss_fn=lambda loss, _: loss, scale_grads=False)
+        run, first = schedule.step if training else schedule.eval, [batch["ids"]] if 0 in modules else []
         with torch.autocast(mesh.device.type, enabled=False):  # each stage turns it on, for its forward pass alone
-            schedule.step(*first, target=batch["targets"], return_outputs=False, **named)
-
-    @torch.no_grad()
-    def _evaluate(self, stages: dict[int, _Stage], batch: dict[str, Tensor]) -> None:
-        """Send the whole batch through the stages by hand: torch's schedule cannot skip its backward passes."""
-        peers, last = self.mesh.pipeline, self.mesh.layout.stages - 1
-        activations = self._activation_buffers(batch["ids"], self.mesh.device)
-        for index, stage in stages.items():
-            for tensor in activations if index and index - 1 not in stages else ():
-                dist.recv(tensor, group=peers.group, group_src=min(index - 1, last - index + 1))
-            activations = stage(*activations, **batch)
-            for tensor in activations if index < last and index + 1 not in stages else ():
-                dist.send(tensor, group=peers.group, group_dst=min(index + 1, last - index - 1))
+            run(*first, target=batch["targets"], return_outputs=False, **batch)

@@ -12,6 +12,7 @@ from peft import PeftModel
 from mla_moe import MlaMoeForCausalLM
 from mla_moe.modeling.parallel import Layout, distribute, load_part, loading_hollow, part_of
 from mla_moe.modeling.parallel.collectives import AllToAll
+from mla_moe.modeling.parallel.plans import local_tensor
 
 LAYOUTS = {
     "data": Layout(),
@@ -45,7 +46,8 @@ def in_every_layout(folder):
     for name, layout in LAYOUTS.items():
         model = load_part(folder, layout)
         mesh = part_of(model).mesh
-        answers[name] = mesh.data.index, answer(model, mesh.data.index, seed=mesh.tensor.index)
+        batch = mesh.data.get_local_rank()
+        answers[name] = batch, answer(model, batch, seed=mesh.tensor.get_local_rank())
     return answers
 
 
@@ -123,7 +125,7 @@ def bytes_read(folder):
         return int(Path("/proc/self/io").read_text().split()[1])
 
     before, model = so_far(), load_part(folder, Layout(expert_parallel=2, sharded_parallel=4))
-    return so_far() - before, sum(tensor.nbytes for tensor in part_of(model).tensors().values())
+    return so_far() - before, sum(local_tensor(tensor).nbytes for tensor in part_of(model).tensors().values())
 
 
 def everything(folders):

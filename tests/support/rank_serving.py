@@ -26,7 +26,7 @@ def _trace(folder, overlap):
     ):
         for layer in part.model.base_model.layers[2:]:  # those that follow a layer with experts
             layer.self_attn.register_forward_hook(lambda *_: trace.append(departures.call_count > arrivals.call_count))
-        if part.mesh.world.index:
+        if part.mesh.world.get_local_rank():
             engine.follow()
         else:
             for number in range(4):

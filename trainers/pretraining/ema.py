@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, TrainerCallback
 
 from mla_moe.modeling.parallel import part_of
+from mla_moe.modeling.parallel.plans import local_tensor
 
 EMA_FOLDER = "ema"
 
@@ -24,7 +25,9 @@ class EMACallback(TrainerCallback):
         self.model, self.decay = model, decay
         self.part = part_of(model)
         self.weights = model.state_dict if self.part is None else self.part.tensors
-        self.average = {name: weight.to("cpu", torch.float32, copy=True) for name, weight in self.weights().items()}
+        self.average = {
+            name: weight.detach().to("cpu", torch.float32, copy=True) for name, weight in self.weights().items()
+        }
         # On the training stream, a GPU's copies would hold up its kernels.
         self.copies = torch.cuda.Stream(model.device) if model.device.type == "cuda" else None
         self.worker = ThreadPoolExecutor(1)
@@ -51,8 +54,8 @@ class EMACallback(TrainerCallback):
         with torch.cuda.StreamContext(self.copies):
             for name, average in self.average.items():
                 # In NumPy, since torch would start a second pool of threads to compete with training's.
-                values = average.numpy()
-                values += (1 - decay) * (weights[name].cpu().float().numpy() - values)
+                values = local_tensor(average).numpy()
+                values += (1 - decay) * (local_tensor(weights[name]).cpu().float().numpy() - values)
 
     def save(self, folder: Path) -> None:
         self.wait()

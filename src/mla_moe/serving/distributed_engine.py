@@ -55,7 +55,7 @@ class DistributedEngine(Engine):
     """
 
     def __init__(self, part: Part, config: SchedulerConfig) -> None:
-        self.part, self.tp_size, group = part, len(part.mesh.tensor), dist.new_group(backend="gloo")
+        self.part, self.tp_size, group = part, part.mesh.tensor.size(), dist.new_group(backend="gloo")
         self.groups = dist.get_world_size() // self.tp_size
         self._down = _Channel[bool](group, tuple[bool, list[Command]])  # whether to keep running
         self._up = _Channel[tuple[bool, Stats]](group, tuple[tuple[bool, Stats], list[Event]])  # whether it is idle
@@ -84,7 +84,7 @@ class DistributedEngine(Engine):
             if not keep_running:
                 return
             report = self._step(commands)
-            if self.part.mesh.tensor.index == 0:
+            if self.part.mesh.tensor.get_local_rank() == 0:
                 self._up.send(0, *report)
 
     def _step(self, commands: list[Command]) -> tuple[tuple[bool, Stats], list[Event]]:
