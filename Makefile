@@ -7,7 +7,7 @@ OLDEST_TESTS := tests/test_registration.py tests/modeling/test_drop_in.py tests/
 	tests/trainers/test_grpo.py tests/trainers/test_old_checkpoints.py tests/tokenization/test_tokenization.py \
 	-k "auto_classes or own_adapter or smoothed or configs or equal_trls or reference_is or old_checkpoints or _bos"
 
-.PHONY: demo test test-oldest test-bnb lint bench test-gpu bench-gpu gpu
+.PHONY: demo test test-oldest test-bnb test-deepspeed lint bench test-gpu bench-gpu gpu
 
 demo: $(VENV)/base.installed
 	$(BIN)/mla-moe demo $(ARGS)
@@ -22,6 +22,10 @@ test-oldest: $(VENV)/oldest/installed
 # bitsandbytes has a folder of its own, since PEFT would import it in every other test.
 test-bnb: $(VENV)/bnb/installed
 	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest tests/modeling/quantization/test_bnb.py $(ARGS)
+
+# So has DeepSpeed, which transformers and accelerate would import.
+test-deepspeed: $(VENV)/deepspeed/installed
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest tests/trainers/test_launches.py -k zero $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -61,4 +65,9 @@ $(VENV)/oldest/installed: $(VENV)/dev.installed
 $(VENV)/bnb/installed: $(VENV)/dev.installed
 	rm -rf $(@D)
 	$(INSTALL) --no-deps --no-compile --target $(@D) bitsandbytes
+	touch $@
+
+$(VENV)/deepspeed/installed: $(VENV)/dev.installed
+	rm -rf $(@D)
+	DS_BUILD_OPS=0 $(INSTALL) --no-deps --no-compile --target $(@D) deepspeed einops hjson msgpack py-cpuinfo
 	touch $@

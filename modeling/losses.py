@@ -1,8 +1,12 @@
 """Cross-entropy and the balance loss, each as a sum over a batch's targets."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from mla_moe.modeling import kernels
 from mla_moe.modeling.batch.sequences import IGNORED
@@ -33,7 +37,7 @@ def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, train_head: bool
         return _called_head_loss(head, hidden, targets, train_head)
     labelled = targets != IGNORED
     rows, wanted = hidden[labelled], targets[labelled]
-    if (weight := bare_weight(head)) is not None:
+    if (weight := bare_weight(head)) is not None or (weight := _gathered_weight(head)) is not None:
         weight = weight.detach() if isinstance(weight, Tensor) and not train_head else weight
         device = next(head.parameters()).device
         loss, top = kernels.linear_cross_entropy(rows.to(device), weight, wanted.to(device))
@@ -42,9 +46,30 @@ def head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, train_head: bool
     return loss, targets.masked_scatter(labelled, top.to(targets.device))
 
 
+def _gathered_weight(head: nn.Module) -> Tensor | None:
+    """accelerate's FSDP2 gathers the head with the final norm. A second call would free both during backward."""
+    is_bare = isinstance(head, FSDPModule) and isinstance(head, nn.Linear) and head.bias is None
+    return head.weight if is_bare and type(head.weight) is nn.Parameter else None
+
+
 def _called_head_loss(head: nn.Module, hidden: Tensor, targets: Tensor, train_head: bool) -> tuple[Tensor, Tensor]:
-    frozen = {} if train_head else {name: parameter.detach() for name, parameter in head.named_parameters()}
-    return logits_loss(torch.func.functional_call(head, frozen, hidden) if frozen else head(hidden), targets)
+    frozen = {} if train_head else {name: each for name, each in head.named_parameters() if each.requires_grad}
+    if frozen and is_tracing():
+        detached = {name: each.detach() for name, each in frozen.items()}
+        return logits_loss(torch.func.functional_call(head, detached, hidden), targets)
+    with frozen_parameters(frozen.values()):  # ZeRO-3 gathers only the very parameters that it knows
+        return logits_loss(head(hidden), targets)
+
+
+@contextmanager
+def frozen_parameters(trained: Collection[nn.Parameter]) -> Iterator[None]:
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
 
 
 def balance_loss(routing: Routing, counted: Tensor, sequence_numbers: Tensor, targets: Tensor, softmax: bool) -> Tensor:

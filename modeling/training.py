@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from mla_moe.modeling.batch.preparation import Batch
 from mla_moe.modeling.kernels.backends import as_with_gradients, is_tracing
@@ -64,7 +65,9 @@ def reaches_mtp_parameters(forward: Callable[..., Any]) -> Callable[..., Any]:
         output = forward(model, *args, **kwargs)
         trains_mtp = kwargs.get("output_routing") and model.config.mtp_loss_weight
         if is_learning(model) and dist.is_initialized() and model.may_be_under_ddp and not trains_mtp:
-            firsts = (each.flatten()[:1].sum() for each in model.mtp_parameters() if each.requires_grad)
+            # FSDP and ZeRO-3 wait for none, and hold only shards here.
+            whole = (each for each in model.mtp_parameters() if not isinstance(each, DTensor) and each.numel())
+            firsts = (each.flatten()[:1].sum() for each in whole if each.requires_grad)
             output.last_hidden_state = output.last_hidden_state + 0 * sum(firsts)
         return output
 

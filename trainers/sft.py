@@ -1,8 +1,6 @@
 """Supervised fine-tuning on the whole objective: next token, MTP and balance."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -17,6 +15,7 @@ from torch import Tensor, nn
 
 from mla_moe.configuration.options import setting
 from mla_moe.modeling.batch.sequences import IGNORED, Sequences
+from mla_moe.modeling.losses import frozen_parameters
 from mla_moe.trainers.arguments import context_length, resolve_arguments, with_settings
 from mla_moe.trainers.balancing import backbone_of
 from mla_moe.trainers.chats import choose_template, tokenized
@@ -69,17 +68,6 @@ def _report_cuts(lengths: np.ndarray, dropped: int, max_length: int) -> None:
         logger.warning(message, cut, len(lengths), max_length, lengths.max())
     if dropped:
         logger.warning("%d of %d records have no target within max_length, and are dropped.", dropped, len(lengths))
-
-
-@contextmanager
-def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
-    for parameter in parameters:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in parameters:
-            parameter.requires_grad_(True)
 
 
 class SFTTrainer(ObjectiveTrainer, SFTSteps):
@@ -142,7 +130,7 @@ class SFTTrainer(ObjectiveTrainer, SFTSteps):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         mtp = set(backbone_of(self.model).mtp_parameters())
         trunk = [parameter for parameter in self.model.parameters() if parameter.requires_grad and parameter not in mtp]
-        with _frozen(trunk if self.mtp_only else []):
+        with frozen_parameters(trunk if self.mtp_only else []):
             return super().train(*args, **kwargs)
 
     def _has_own_loss(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from mla_moe.modeling.checkpoint.layout import STACKS, mtp_copy_names, released_views
 from mla_moe.modeling.checkpoint.reader import CheckpointReader, missing_tensors_error
@@ -23,7 +24,7 @@ def fit_to_checkpoint(model: PreTrainedModel, reader: CheckpointReader) -> None:
     """Prepare a model that is still empty to take exactly what is stored."""
     _match_mtp_count(model, reader)
     for name, module in model.base_model.named_modules():
-        if isinstance(module, Router):
+        if isinstance(module, Router) and not is_deepspeed_zero3_enabled():  # that has partitioned them, in one dtype
             # Stock transformers saves fp32 routers in a bf16 model. Rounding them would change the routing.
             weight = reader.slices.get(f"{name}.weight")
             if weight is not None and weight.get_dtype() == "F32" and module.weight.element_size() < 4:
@@ -58,7 +59,7 @@ def _untie_different_copies(model: PreTrainedModel, reader: CheckpointReader) ->
         original = original if original in reader.slices else "embed_tokens.weight"  # the head is tied to that
         if shared is None or copy not in reader.slices or original not in reader.slices:
             continue
-        if reader.plain_shape(copy) != tuple(shared.weight.shape):
+        if reader.plain_shape(copy) != (model.config.vocab_size, model.config.hidden_size):
             logger.warning("model.%s is for another vocabulary. Its MTP module uses %s instead.", copy, original)
         elif not _are_equal(reader, copy, original):
             add_own_copy(model, copy, shared)
@@ -66,8 +67,9 @@ def _untie_different_copies(model: PreTrainedModel, reader: CheckpointReader) ->
 
 def add_own_copy(model: PreTrainedModel, name: str, shared: Any) -> None:
     """Add an empty embedding or head like the model's `shared` one, for the tensor of this name."""
-    vocab_size, width = shared.weight.shape
-    like: dict[str, Any] = {"device": "meta", "dtype": shared.weight.dtype}
+    vocab_size, width = model.config.vocab_size, model.config.hidden_size
+    # ZeRO-3's loader copies into the model's tensors, where the others replace them.
+    like: dict[str, Any] = {"device": "cpu" if is_deepspeed_zero3_enabled() else "meta", "dtype": shared.weight.dtype}
     is_head = isinstance(shared, nn.Linear)
     own = nn.Linear(width, vocab_size, bias=False, **like) if is_head else nn.Embedding(vocab_size, width, **like)
     model.base_model.set_submodule(name.removesuffix(".weight"), own)

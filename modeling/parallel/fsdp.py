@@ -46,7 +46,9 @@ def shard_layer(layer: nn.Module, mesh: Mesh) -> None:
             unit = _shard(experts, mesh.sparse, mesh, set())
             if experts.format is not None:
                 unit.set_custom_all_gather(_GatherAsBytes())
-    ignored = {weight for name, weight in layer.named_parameters() if ".experts." in name or not is_shardable(name)}
+    outside = ".experts.", "embed_tokens.", "shared_head.head."  # an MTP module's own two run outside its call
+    named = layer.named_parameters()
+    ignored = {weight for name, weight in named if any(each in name for each in outside) or not is_shardable(name)}
     _shard(layer, mesh.dense, mesh, ignored)
 
 

@@ -1,12 +1,15 @@
-"""What each rank does for test_parallel_training.py. One process does the same, with no layout."""
+"""What each rank does for parallel/test_training.py. One process does the same, with no layout."""
 
 import os
 import signal
 
 import datasets
+import pytest
 import runs
+import scaled
 import tiny
 from peft import LoraConfig
+from torch.testing import assert_close
 from transformers import TrainerCallback
 
 STEP_ROWS = 8
@@ -15,6 +18,7 @@ DATA = datasets.Dataset.from_dict({"input_ids": ROWS})
 SGD = {"optim": "sgd", "learning_rate": 0.1}
 ADAMW = {"learning_rate": 1e-3, "adam_epsilon": 1e-3, "weight_decay": 0.1, "save_strategy": "steps", "save_steps": 2}
 LORA = {"r": 2, "init_lora_weights": False, "modules_to_save": ["gate"]}
+LOGGED = ("loss", "cross_entropy", "mtp_loss", "balance_loss", "expert_overload")
 
 
 def trainer(model, folder, lora=False, **settings):
@@ -39,6 +43,16 @@ def train(model, folder, resume=None, **settings):
     run.train(resume and str(resume))
     run.save_model()
     return [log for log in run.state.log_history if "loss" in log], run.evaluate()["eval_loss"]
+
+
+def assert_same_run(folder, result, expected_folder, expected):
+    """The results are those of `train`."""
+    (logs, validation_loss), (expected_logs, expected_loss) = result, expected
+    for key in LOGGED:
+        assert [log[key] for log in logs] == pytest.approx([log[key] for log in expected_logs], abs=5e-5), key
+    assert [log["grad_norm"] for log in logs] == pytest.approx([log["grad_norm"] for log in expected_logs], rel=1e-4)
+    assert validation_loss == pytest.approx(expected_loss, abs=5e-5)
+    assert_close(scaled.stored(folder), scaled.stored(expected_folder), atol=5e-5, rtol=0)
 
 
 def train_each(model, root, settings_by_name):

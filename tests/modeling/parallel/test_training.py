@@ -38,7 +38,6 @@ RESUMED = {
     "adamw": ("adamw", {"pipeline_parallel": 2, "micro_batches": 4}),
     "lora, expert, tensor, data": ("lora adamw", {"sharded_parallel": 2}),
 }
-LOGGED = ("loss", "cross_entropy", "mtp_loss", "balance_loss", "expert_overload")
 IDLE = "model.layers.2.mlp.experts.11.up_proj.weight"
 
 
@@ -79,12 +78,7 @@ def spread(root, alone, exit_codes):
 
 
 def assert_same_run(root, name, result, recipe, alone):
-    (logs, validation_loss), (expected_logs, expected_loss) = result, alone[recipe]
-    for key in LOGGED:
-        assert [log[key] for log in logs] == pytest.approx([log[key] for log in expected_logs], abs=5e-5), key
-    assert [log["grad_norm"] for log in logs] == pytest.approx([log["grad_norm"] for log in expected_logs], rel=1e-4)
-    assert validation_loss == pytest.approx(expected_loss, abs=5e-5)
-    assert_close(scaled.stored(root / name), scaled.stored(root / recipe), atol=5e-5, rtol=0)
+    job.assert_same_run(root / name, result, root / recipe, alone[recipe])
 
 
 @pytest.mark.parametrize("name", CASES)
