@@ -146,6 +146,8 @@ class ParallelTrainer(TrainerSteps):
             return super().create_optimizer(*args, **kwargs)
         create = super().create_optimizer
         self._shards = sharded_optimizer.OptimizedShards(self.model, self.part, lambda: create(*args, **kwargs))
+        self.pop_callback(sharded_optimizer.OptimizedShards)
+        self.add_callback(self._shards)
         return self.optimizer
 
     def clip_grad_norm(self, model: nn.Module) -> Any:

@@ -13,13 +13,16 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from transformers import TrainerCallback
 
 from mla_moe.modeling.compat.torch_internals import local_region
 from mla_moe.modeling.parallel import Part
 from mla_moe.modeling.parallel.adapter_files import PEFT_PREFIX
 from mla_moe.modeling.parallel.checkpoints import read_shards
+from mla_moe.modeling.parallel.fsdp import reshard_root
 from mla_moe.modeling.parallel.gradients import average_gradient, clip_gradients
 from mla_moe.modeling.parallel.plans import local_tensor
+from mla_moe.modeling.parallel.zero import OptimizerSlice
 from mla_moe.trainers.compat import overriding
 
 FOLDER = "optimizer-pieces"
@@ -44,28 +47,48 @@ def _placed_like(shard: Tensor, local: Tensor) -> Tensor:
     return DTensor.from_local(local, shard.device_mesh, shard.placements, shape=shard.shape, stride=shard.stride())
 
 
-class OptimizedShards:
-    """Runs `create`, which makes an optimizer from the `named_parameters` of `model`, on the shards of `part`."""
+class OptimizedShards(TrainerCallback):
+    """Runs `create`, which makes an optimizer from the `named_parameters` of `model`, on the shards of `part`.
+
+    Attributes:
+        shards: What this rank updates of each trained weight: its shard, or under ZeRO-1 a slice of that.
+        names: Those names, by the optimizer's own parameters.
+    """
 
     def __init__(self, model: nn.Module, part: Part, create: Callable[[], Optimizer]) -> None:
-        self.part, prefix = part, "" if model is part.model else PEFT_PREFIX
-        self.shards = {name: weight for name, weight in part.tensors().items() if weight.requires_grad}
+        self.part, mesh, prefix = part, part.mesh, "" if model is part.model else PEFT_PREFIX
+        self.weights = {name: weight for name, weight in part.tensors().items() if weight.requires_grad}
+        sliced = self.weights if mesh.layout.shard_optimizer and mesh.world.size() > 1 else {}
+        self.slices = {name: OptimizerSlice(name, weight, mesh) for name, weight in sliced.items()}
+        self.shards = self.weights | {name: each.tensor for name, each in self.slices.items()}
         self.names: dict[Tensor, str] = {nn.Parameter(local_tensor(each)): name for name, each in self.shards.items()}
+        self.grads: dict[str, Tensor] = {}
         with overriding(model, named_parameters=lambda: [(prefix + name, each) for each, name in self.names.items()]):
             self.optimizer = create()
         self.optimizer.register_step_pre_hook(self._take_gradients)
-        self.optimizer.register_step_post_hook(lambda *_: self.optimizer.zero_grad())
 
     def finish_gradients(self, max_norm: float) -> Tensor:
         """Average the gradients over the ranks, and clip them. Returns their norm before clipping."""
-        mesh, weights = self.part.mesh, self.part.tensors().items()
-        grads = [average_gradient(name, weight.grad, mesh) for name, weight in weights if weight.grad is not None]
-        return clip_gradients(grads, max_norm, mesh)
+        mesh, left_out = self.part.mesh, "replicate" if self.slices else None
+        reshard_root(self.part.model)
+        for name, weight in self.weights.items():
+            if weight.grad is not None:
+                grad = average_gradient(name, weight.grad, mesh, left_out)
+                self.grads[name] = self.slices[name].reduce_scatter(grad) if self.slices else grad
+        return clip_gradients(list(self.grads.values()), max_norm, mesh)
 
     def _take_gradients(self, *_: Any) -> None:
+        self._updated = [name for name in self.slices if name in self.grads]
         for plain, name in self.names.items():
-            weight = self.shards[name]
-            plain.grad, weight.grad = None if weight.grad is None else local_tensor(weight.grad), None
+            weight, grad = self.weights[name], self.grads.pop(name, None)
+            # A step is skipped by dropping the weights' own gradients.
+            plain.grad = None if weight.grad is None or grad is None else local_tensor(grad).contiguous()
+            weight.grad = None
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self.optimizer.zero_grad()
+        for name in self._updated:
+            self.slices[name].all_gather()
 
     def save(self, checkpoint: Path) -> None:
         tensors = {

@@ -9,14 +9,14 @@ from torch import Tensor
 from mla_moe.modeling.kernels.backends import accelerated
 from mla_moe.modeling.kernels.elementwise import gated
 from mla_moe.modeling.kernels.matmul import matmul
+from mla_moe.modeling.kernels.weight_gradients import may_defer, splittable_matmul
 from mla_moe.modeling.kernels.weights import Weight
 
 
 @accelerated
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    if bias is None:
-        return matmul(x, weight)
-    return (out := matmul(x, weight)) + bias.to(out.dtype)
+    out = splittable_matmul(x, weight) if may_defer(weight) else matmul(x, weight)
+    return out if bias is None else out + bias.to(out.dtype)
 
 
 @accelerated

@@ -5,6 +5,7 @@ scales the narrow activation and not the wide output, so no expert's output is s
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from mla_moe.modeling.kernels.groups import (
     group_choices,
 )
 from mla_moe.modeling.kernels.matmul import compute_dtype, zeros_like
+from mla_moe.modeling.kernels.weight_gradients import WeightGradients, may_defer
 from mla_moe.modeling.kernels.weights import Weight
 
 
@@ -61,7 +63,9 @@ def adapted_experts(
     with torch.autocast(x.device.type, enabled=False):
         groups = group_choices(chosen, down.shape[0], method)
         masks = [_dropout_mask(x, change, dtype) for change in (gate_up_change, down_change)]
-        return _Experts.apply(groups, masks, torch.is_grad_enabled(), x.to(dtype), gates, *stacks).to(x.dtype)
+        # Whether there will be a backward pass, and whether it may put the weights' gradients off.
+        modes = torch.is_grad_enabled(), may_defer(gate_up, down) and not (gate_up_change or down_change)
+        return _Experts.apply(groups, masks, modes, x.to(dtype), gates, *stacks).to(x.dtype)
 
 
 def _dropout_mask(x: Tensor, change: LowRank | None, dtype: torch.dtype) -> Tensor | None:
@@ -132,8 +136,9 @@ def _joined(parts: tuple[Any, ...]) -> Tensor | None:
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, groups: list[Group], masks: Any, with_grad: bool, x: Tensor, gates: Tensor, *stacks: Weight | None
+        ctx: Any, groups: list[Group], masks: Any, modes: Any, x: Tensor, gates: Tensor, *stacks: Weight | None
     ) -> Tensor:
+        with_grad, ctx.deferrable = modes[0], stacks if modes[1] else None
         first, second = _projections(stacks, masks)
         total, flat_gates, saved = _zeros(groups, x, torch.promote_types(x.dtype, torch.float32)), gates.flatten(), []
         for group in groups:
@@ -159,7 +164,7 @@ class _Experts(torch.autograd.Function):
         grads = [_zeros(groups, stack, stack.dtype) if needed else None for stack, needed in wanted]
         first, second = _projections(stacks, masks, grads)
         x_grad, flat_gates = _zeros(groups, x, output_grads[0].dtype), gates.flatten()
-        gates_grad = torch.empty_like(flat_gates)
+        gates_grad, later = torch.empty_like(flat_gates), WeightGradients(ctx.deferrable)
         sizes = [len(group.tokens) for group in groups]
         saved = [[None] * len(groups) if joined is None else joined.split(sizes) for joined in saved]
         for group, both, first_narrow, second_narrow in zip(groups, *saved, strict=True):
@@ -169,12 +174,15 @@ class _Experts(torch.autograd.Function):
             activation = gated * up
             activation_grad, narrow_grad = second.input_grad(group, out_grad)
             gates_grad[group.choices] = (activation_grad * activation).sum(1, dtype=gates.dtype)[: len(group.choices)]
-            second.write_grads(group, activation.mul_(weights), second_narrow, out_grad, narrow_grad)
+            later.run(
+                partial(second.write_grads, group, activation.mul_(weights), second_narrow, out_grad, narrow_grad)
+            )
             activation_grad *= weights
             both_grad = torch.cat(
                 [torch.ops.aten.silu_backward(activation_grad * up, gate), gated.mul_(activation_grad)], 1
             )
             rows_grad, narrow_grad = first.input_grad(group, both_grad)
-            first.write_grads(group, x.index_select(0, group.tokens), first_narrow, both_grad, narrow_grad)
+            rows = x.index_select(0, group.tokens)
+            later.run(partial(first.write_grads, group, rows, first_narrow, both_grad, narrow_grad))
             x_grad = group.add_by_token(rows_grad, x_grad)
-        return None, None, None, x_grad, gates_grad.view_as(gates), *first.grads, *second.grads
+        return None, None, None, x_grad, gates_grad.view_as(gates), *later.results(lambda: first.grads + second.grads)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from mla_moe.modeling.kernels.fp8 import RowScaled, dequantize_rows, quantize_rows
+from mla_moe.modeling.parallel.overlap import switch_micro_batch
 
 
 @dataclass
@@ -81,6 +82,10 @@ class TokenExchange:
     def finish(self, handle: Tensor) -> tuple[Tensor, ...]:
         return _Finish.apply(self, handle)
 
+    def wait(self) -> list[Tensor]:
+        switch_micro_batch()
+        return self.pending.pop().wait()
+
 
 class _Start(torch.autograd.Function):
     @staticmethod
@@ -92,7 +97,7 @@ class _Start(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grads = iter(ctx.exchange.pending.pop().wait())
+        grads = iter(ctx.exchange.wait())
         return None, *(next(grads) if has_grad else None for has_grad in ctx.exchange.has_grad)
 
 
@@ -100,7 +105,7 @@ class _Finish(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, exchange: TokenExchange, handle: Tensor) -> tuple[Tensor, ...]:
         ctx.exchange = exchange
-        columns = exchange.pending.pop().wait()
+        columns = exchange.wait()
         if exchange.fp8:
             columns[:2] = [dequantize_rows(RowScaled(*columns[:2])).to(exchange.dtype)]
         return tuple(columns)

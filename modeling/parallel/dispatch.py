@@ -20,7 +20,6 @@ from mla_moe.modeling.lora.factors import unwrap_experts
 from mla_moe.modeling.moe import MoE
 from mla_moe.modeling.parallel.collectives import Link, TokenExchange
 from mla_moe.modeling.parallel.mesh import Mesh
-from mla_moe.modeling.parallel.overlap import switch_micro_batch
 from mla_moe.modeling.parallel.placement import ExpertPlacement
 from mla_moe.modeling.parallel.plans import all_reduce, local_shards
 
@@ -113,14 +112,12 @@ class ExpertDispatcher:
         span = len(self.placement.experts) // links[0].peers.size()
         outer = _Hop(links[0], span, fp8, rows, gates, slots)
         shared = self.moe.shared_experts(x)
-        switch_micro_batch()
         if len(links) == 1:
             outer.start_combine(self._run_local_experts(*outer.received()))
         else:
             inner = _Hop(links[1], span // links[1].peers.size(), fp8, *outer.received())
             inner.start_combine(self._run_local_experts(*inner.received()))
             outer.start_combine(inner.finish_combine())
-        switch_micro_batch()
         return outer.finish_combine(), shared
 
     def _run_local_experts(self, rows: Tensor, gates: Tensor, slots: Tensor) -> Tensor:

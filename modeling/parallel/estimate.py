@@ -90,6 +90,7 @@ class LocalTensors(NamedTuple):
     numel: float  # on one rank, while they are gathered
     fsdp_size: int
     replicas: int
+    optimizer_slices: int
 
     @property
     def gathered(self) -> float:
@@ -128,6 +129,7 @@ class Device:
         self.trains = self.work.task != "generate"
         self.micro_batches = 1 if layout.stages == 1 else layout.micro_batches or max(self.work.rows, layout.stages)
         self.tokens = -(-self.work.rows // self.micro_batches) * self.work.length  # of one micro-batch
+        self.defers = self.work.task == "train" and layout.defers(self.work.activation_checkpointing)
         self.per_node = layout.expert_ranks_per_node(self.ranks)
 
     def _local_tensors(self, held: set[int | None]) -> Iterator[LocalTensors]:
@@ -140,7 +142,8 @@ class Device:
                 fsdp_size = fsdp_size if kind.shardable else 1
                 copies = 1 + is_expert * layout.redundant_experts / config.n_routed_experts
                 replicas = self.ranks // (layout.pipeline_parallel * degrees[kind.axis] * fsdp_size)
-                yield LocalTensors(kind, count * copies / degrees[kind.axis], fsdp_size, replicas)
+                slices = replicas // (1 if kind.axis else layout.tensor_parallel) if layout.shard_optimizer else 1
+                yield LocalTensors(kind, count * copies / degrees[kind.axis], fsdp_size, replicas, slices)
 
     def is_moe(self, layer: int) -> bool:
         return layer >= self.config.first_k_dense_replace
@@ -149,7 +152,7 @@ class Device:
     def bubble(self) -> float:
         """The idle share of a step, for equal stages whose backward pass takes twice their forward pass.
 
-        It is the paper's (PP / 2 - 1)(F&B + B - 3W), where here F&B = F + B, and W = 0.
+        It is the paper's (PP / 2 - 1)(F&B + B - 3W), where F&B = F + B, and W is half of B if it is deferred, else 0.
         """
-        idle = 5 * (self.layout.pipeline_parallel - 1)
+        idle = (2 if self.defers else 5) * (self.layout.pipeline_parallel - 1)
         return idle / (idle + 6 * self.micro_batches)

@@ -13,14 +13,17 @@ from mla_moe.modeling.parallel.mesh import Mesh, all_gather
 from mla_moe.modeling.parallel.plans import local_tensor, split_of, whole_tensor
 
 
-def average_gradient(name: str, grad: Any, mesh: Mesh) -> Tensor:
-    """Average `grad` in place, over the mesh dimensions that its own mesh lacks. FSDP has done those that it has."""
-    ranks = mesh.sparse if split_of(name)[0] == "expert" else mesh.dense
+def average_gradient(name: str, grad: Any, mesh: Mesh, left_out: str | None = None) -> Tensor:
+    """Average `grad` in place, over the mesh dimensions that its own mesh lacks. FSDP has done those that it has.
+
+    Over the dimension that is `left_out`, the caller will sum it.
+    """
+    ranks = mesh.holding(split_of(name)[0])
     own, local = grad.device_mesh.mesh_dim_names if hasattr(grad, "device_mesh") else (), local_tensor(grad)
     # Where the trainers multiply a rank's loss by the count of batches, a pipeline has already run its backward pass.
     scale = mesh.data.size() if mesh.pipeline.size() > 1 else 1
     for dim in ranks.mesh_dim_names:
-        if dim not in own and ranks[dim].size() > 1:
+        if dim not in (*own, left_out) and ranks[dim].size() > 1:
             dist.all_reduce(local, group=ranks.get_group(dim))
         scale /= 1 if dim in own and dim in ("replicate", "shard") else ranks[dim].size()
     local.mul_(scale)

@@ -27,6 +27,10 @@ class TrainingLayout:
     micro_batches: int | None = setting(None, "A pipeline's micro-batches, if not one for each row.")
     ranks_per_node: int | None = setting(None, "Ranks with fast links between them, if not as torchrun says.")
     fp8_dispatch: bool = setting(False, "Send tokens to their experts in FP8.")
+    shard_optimizer: bool = setting(False, "ZeRO-1: shard only the optimizer's state, over each weight's replicas.")
+    defer_weight_gradients: bool | None = setting(
+        None, "Fill a pipeline's bubbles with them. Unset, it does so unless activation checkpointing is on."
+    )
 
 
 @dataclass
@@ -43,7 +47,7 @@ class Layout(TrainingLayout):
 
     @property
     def is_data_parallel(self) -> bool:
-        return all(getattr(self, name) == 1 for name in DEGREES)
+        return all(getattr(self, name) == 1 for name in DEGREES) and not self.shard_optimizer
 
     @property
     def stages(self) -> int:
@@ -53,6 +57,16 @@ class Layout(TrainingLayout):
     def forward_group_size(self) -> int:
         """How many consecutive ranks share collectives in a forward pass."""
         return max(self.expert_parallel, self.sharded_parallel * self.tensor_parallel)
+
+    @property
+    def overlaps_pairs(self) -> bool:
+        """Whether a pipeline's paired passes take turns. FSDP follows only one pass at a time."""
+        return self.expert_parallel > 1 and self.sharded_parallel == 1
+
+    def defers(self, is_checkpointing: bool) -> bool:
+        """Whether a pipeline defers weight gradients. It then keeps their operands, which checkpointing frees."""
+        wanted = not is_checkpointing if self.defer_weight_gradients is None else self.defer_weight_gradients
+        return wanted and self.stages > 1 and self.sharded_parallel == 1
 
     def expert_shards(self, config: MlaMoeConfig) -> int:
         """The FSDP degree of the routed experts. FSDP never splits a single expert."""
@@ -107,6 +121,9 @@ class Layout(TrainingLayout):
             if ranks % math.prod(degrees.values()):
                 product = " times ".join(f"{name} ({value})" for name, value in degrees.items())
                 raise ValueError(f"{product} must divide the number of ranks ({ranks}), which torchrun sets.")
+        for name in ("shard_optimizer", "defer_weight_gradients"):
+            if getattr(self, name) and self.sharded_parallel > 1:
+                raise ValueError(f"{name} cannot be combined with sharded_parallel.")
         dense = self.sharded_parallel * self.tensor_parallel
         if self.forward_group_size % dense or self.forward_group_size % self.expert_parallel:
             raise ValueError(
@@ -136,8 +153,8 @@ class Layout(TrainingLayout):
                 f"pipeline_parallel ({self.pipeline_parallel}) makes {self.stages} stages, two to a rank, and the "
                 f"model has only {layers} layers."
             )
-        if self.stages == 1 and not (counts is None and self.micro_batches is None):
-            raise ValueError("stage_layers and micro_batches need a pipeline_parallel above 1.")
+        if self.stages == 1 and (counts is not None or self.micro_batches is not None or self.defer_weight_gradients):
+            raise ValueError("stage_layers, micro_batches and defer_weight_gradients need a pipeline_parallel above 1.")
         if counts is not None and (len(counts) != self.stages or sum(counts) != layers or min(counts) < 1):
             raise ValueError(f"stage_layers must be {self.stages} positive counts that sum to {layers}, not {counts}.")
         if self.micro_batches is not None and self.micro_batches < self.stages:

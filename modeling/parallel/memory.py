@@ -17,19 +17,25 @@ def peak_memory(device: Device) -> dict[str, float]:
     if not device.trains:
         return weights | _generating(device)
     trained = [each for each in device.local_tensors if each.kind.trained]
-    gradients, numel = sum(each.bytes for each in trained), sum(each.numel / each.fsdp_size for each in trained)
-    # A 16-bit weight also has its fp32 remainder there.
-    weights["optimizer"] = sum(each.bytes * (6 if each.kind.itemsize == 2 else 2) for each in trained)
+    gradients, is_sliced = sum(each.bytes for each in trained), device.layout.shard_optimizer
+    numel = sum(each.numel / each.fsdp_size / each.optimizer_slices for each in trained)
+    # A 16-bit weight also has its fp32 remainder there. ZeRO-1 adds a copy of its slice.
+    weights["optimizer"] = sum(
+        each.bytes / each.optimizer_slices * (is_sliced + (6 if each.kind.itemsize == 2 else 2)) for each in trained
+    )
     weights["optimizer"] += DITHER_BYTES * any(each.kind.itemsize == 2 for each in trained)
     buckets = gradients if device.layout.is_data_parallel and device.ranks > 1 else 0  # DDP's
     accumulating = device.work.gradient_accumulation_steps * device.micro_batches > 1
     kept, gathered, head = _kept_activations(device), _gathered(device), _head(device)
     working = _most_working(device)
+    # The optimizer steps in fp32. Before that, ZeRO-1 holds the gradients and their reduced slices.
+    stepping = max(4 * numel, gradients + is_sliced * numel * device.work.itemsize)
     moments = [
         {"gradients": gradients * accumulating, "activations": kept + head[0], "gathered": gathered[0]},
         {"gradients": gradients * accumulating, "activations": kept + head[1] + working, "gathered": gathered[1]},
         {"gradients": gradients, "activations": working, "gathered": gathered[1]},
-        {"gradients": 4 * numel, "activations": 0, "gathered": 0},  # the optimizer's step, in fp32
+        {"gradients": gradients, "activations": _deferred_activations(device) + working, "gathered": 0},
+        {"gradients": stepping, "activations": 0, "gathered": 0},
     ]
     fullest = max(moments, key=lambda moment: sum(moment.values()))
     return weights | fullest | {"gradients": fullest["gradients"] + buckets}
@@ -101,6 +107,22 @@ def _most_working(device: Device) -> float:
     return max(_working(device, min(device.layers)), _working(device, max(device.layers)))
 
 
+def _pipeline_buffers(device: Device) -> float:
+    """torch's schedule has a buffer for each micro-batch that it receives, and keeps those that it sends."""
+    hidden = device.config.hidden_size * device.work.itemsize * device.tokens
+    return (8 if device.position else 4) * device.micro_batches * hidden * (device.layout.stages > 1)
+
+
+def _deferred_activations(device: Device) -> float:
+    """Late in a step, pipeline rank r has r + 1 passes that keep each matrix's input and its output's gradient."""
+    config, top_k = device.config, device.config.num_experts_per_tok
+    moe = 3 * (top_k + config.n_shared_experts) * config.moe_intermediate_size + 2 * top_k * config.hidden_size
+    split = sum(moe if device.is_moe(layer) else 3 * config.intermediate_size for layer in device.layers)
+    values = split / device.layout.tensor_parallel + 4 * config.hidden_size * len(device.layers)
+    stage = (values * device.work.itemsize + 3 * _attended(device) * len(device.layers)) / 2 * device.tokens
+    return device.defers * ((device.position + 1) * stage + _pipeline_buffers(device))
+
+
 def _kept_activations(device: Device) -> float:
     """Saved activations, for as many micro-batches as a stage has in flight, plus the pipeline's buffers."""
     config, layout = device.config, device.layout
@@ -108,9 +130,7 @@ def _kept_activations(device: Device) -> float:
     for stage in layout.stages_of(device.position):
         mtp = [layer for layer in device.layers if layer >= config.num_hidden_layers and stage == layout.stages - 1]
         total += (layout.stages - stage) * sum(_kept(device, layer) for layer in (*ranges[stage], *mtp))
-    if layout.stages > 1:
-        total += (8 if device.position else 4) * device.micro_batches * config.hidden_size * device.work.itemsize
-    return total * device.tokens
+    return total * device.tokens + _pipeline_buffers(device)
 
 
 def _head(device: Device) -> tuple[float, float]:

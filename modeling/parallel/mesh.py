@@ -18,6 +18,8 @@ from mla_moe.modeling.parallel.layout import Layout
 class _OneRank:
     """Stands in for every mesh where no process group exists, since a `DeviceMesh` would start one."""
 
+    mesh_dim_names = ()
+
     def __getitem__(self, _: Any) -> Self:
         return self
 
@@ -74,6 +76,10 @@ class Mesh:
         self.across_nodes, self.within_node = nodes["across"], nodes["within"]
         self.world, self.data = make(world=-1), make(pipeline=pipeline, data=-1, tensor=tensor)["data"]
         self.forward_group = make(others=-1, forward=layout.forward_group_size)["forward"]
+
+    def holding(self, axis: str | None) -> Any:
+        """The mesh of the tensors that are split over `axis`, or over none."""
+        return self.sparse if axis == "expert" else self.dense
 
     def any(self, flag: bool = False) -> bool:
         """Whether any rank passes true. It is also a barrier."""

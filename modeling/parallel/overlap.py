@@ -1,7 +1,7 @@
-"""Dual-batch overlap: one micro-batch computes during the other's all-to-all (§3.4.1).
+"""Dual-batch overlap: one micro-batch computes during the other's all-to-all (§3.2.1, §3.4.1).
 
-Each runs the ordinary forward pass on its own thread. Only one thread runs at a time, and they alternate only at
-`switch_micro_batch`. So every rank starts its collectives in the same order.
+Each runs an ordinary forward or backward pass on its own thread. Only one thread runs at a time, and they alternate
+only at `switch_micro_batch`. So every rank starts its collectives in the same order.
 """
 
 from collections.abc import Callable
@@ -24,14 +24,20 @@ def switch_micro_batch() -> None:
 
 
 class _Handoff:
-    def __init__(self) -> None:
+    """Each side keeps its own random state, or checkpointing would recompute dropout with other masks."""
+
+    def __init__(self, device: torch.device) -> None:
         self.permits, self.running, self.error = (Semaphore(1), Semaphore(0)), 2, list[BaseException]()
+        self.fork_rng = partial(torch.random.fork_rng, [device] * (device.type != "cpu"), device_type=device.type)
 
     def run(self, side: int, work: Callable[[], Any]) -> Any:
         _switcher.set(partial(self._switch, side))
         try:
             self._wait(side)
-            return work()
+            result = work()
+            while side == 0 and self.running == 2:  # the first side ends last, so its random state is what stays
+                self._switch(side)
+            return result
         except BaseException as error:
             self.error.append(error)
             raise
@@ -41,8 +47,9 @@ class _Handoff:
 
     def _switch(self, side: int) -> None:
         if self.running == 2:
-            self.permits[1 - side].release()
-            self._wait(side)
+            with self.fork_rng():
+                self.permits[1 - side].release()
+                self._wait(side)
 
     def _wait(self, side: int) -> None:
         self.permits[side].acquire()
@@ -57,15 +64,15 @@ class DualBatchOverlap:
         self.device, self.worker = device, ThreadPoolExecutor(1)
 
     def run(self, first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
-        """Run `first` and `second` interleaved, without gradients, and return both results."""
-        handoff, kind = _Handoff(), self.device.type
+        """Run `first` and `second` interleaved, and return both results."""
+        handoff, kind = _Handoff(self.device), self.device.type
         # torch keeps these for each thread.
-        modes = torch.inference_mode(torch.is_inference_mode_enabled()), torch.no_grad()
+        inference, with_grad = torch.inference_mode(torch.is_inference_mode_enabled()), torch.is_grad_enabled()
         autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         device = nullcontext() if kind == "cpu" else torch.accelerator.device_index(self.device.index)
 
         def on_worker() -> Any:
-            with modes[0], modes[1], autocast, device:
+            with inference, torch.set_grad_enabled(with_grad), autocast, device:
                 return second()
 
         later = self.worker.submit(copy_context().run, handoff.run, 1, on_worker)

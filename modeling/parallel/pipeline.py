@@ -11,16 +11,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
+from torch.distributed.pipelining import ScheduleDualPipeV
 
 from mla_moe.modeling.batch.preparation import prepare_batch
 from mla_moe.modeling.batch.sequences import IGNORED, Sequences
 from mla_moe.modeling.heads import MlaMoeCausalLMOutput
+from mla_moe.modeling.kernels.weight_gradients import splittable
 from mla_moe.modeling.losses import balance_loss
 from mla_moe.modeling.model import MlaMoeModelOutput
 from mla_moe.modeling.objective import Objective
+from mla_moe.modeling.parallel.dualpipe import DualPipeStage, overlap_pairs
 from mla_moe.modeling.parallel.fsdp import unshard_root
 from mla_moe.modeling.parallel.mesh import Mesh, all_gather
+from mla_moe.modeling.parallel.overlap import DualBatchOverlap
 
 
 class _Stage(nn.Module):
@@ -63,17 +66,6 @@ class _Stage(nn.Module):
         return terms["loss"]
 
 
-class _ScheduledStage(PipelineStage):
-    """In `eval`, torch's schedule still hands gradients between a rank's two stages, and fails for lack of them."""
-
-    def get_local_bwd_output(self, mb_index: int) -> Any:
-        return super().get_local_bwd_output(mb_index) if self.has_backward else None
-
-    def set_local_bwd_input(self, next_stage_bwd_outputs: Any, mb_index: int) -> None:
-        if self.has_backward:
-            super().set_local_bwd_input(next_stage_bwd_outputs, mb_index)
-
-
 class Pipeline:
     """The forward pass of `model`, over `mesh.pipeline`. Every rank gets the loss's terms, and no logits.
 
@@ -81,7 +73,7 @@ class Pipeline:
     """
 
     def __init__(self, model: Any, mesh: Mesh) -> None:
-        self.model, self.mesh = model, mesh
+        self.model, self.mesh, self.overlap = model, mesh, DualBatchOverlap(mesh.device)
 
     def __call__(
         self, ids: Tensor, mask: Any, positions: Any, labels: Tensor | None, distance: int, count: Tensor | None
@@ -122,13 +114,13 @@ class Pipeline:
         ids, empty = batch["ids"].chunk(count)[0], partial(torch.empty, device="meta", requires_grad=training)
         activations = empty(*ids.shape, self.model.config.hidden_size, dtype=self.model.dtype), empty(1)
         examples = [ids, *[activations] * (layout.stages - 1), empty(())]  # of each stage's input, and of the loss
-        # Weights get their gradients with the inputs'. Our fused ops would do all their work twice otherwise.
-        options = {"group": mesh.pipeline.get_group(), "dw_builder": lambda: lambda: None}
-        stages: list[Any] = [
-            _ScheduledStage(module, index, layout.stages, mesh.device, *examples[index : index + 2], **options)
-            for index, module in modules.items()
-        ]
-        schedule = ScheduleDualPipeV(stages, count, loss_fn=lambda loss, _: loss, scale_grads=False)
+        place = partial(DualPipeStage, num_stages=layout.stages, device=mesh.device, group=mesh.pipeline.get_group())
+        stages = {i: place(each, i, input_args=examples[i], output_args=examples[i + 1]) for i, each in modules.items()}
+        schedule = ScheduleDualPipeV([*stages.values()], count, loss_fn=lambda loss, _: loss, scale_grads=False)
+        if training and layout.overlaps_pairs:
+            overlap_pairs(schedule, stages, self.overlap)
         run, first = schedule.step if training else schedule.eval, [batch["ids"]] if 0 in modules else []
-        with torch.autocast(mesh.device.type, enabled=False):  # each stage turns it on, for its forward pass alone
+        defers = layout.defers(self.model.is_gradient_checkpointing)
+        # Each stage turns autocast on, for its forward pass alone.
+        with torch.autocast(mesh.device.type, enabled=False), splittable(defers):
             run(*first, target=batch["targets"], return_outputs=False, **batch)

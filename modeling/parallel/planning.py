@@ -76,7 +76,10 @@ class Planner:
         degrees, widest = _powers_of_two(ranks), min(ranks, like.ranks_per_node or ranks)
         for expert, tensor, sharded, pipeline in product(degrees, _powers_of_two(widest), degrees, degrees):
             layout = Layout(expert, tensor, sharded, pipeline, ranks_per_node=like.ranks_per_node)
-            yield replace(layout, fp8_dispatch=like.fp8_dispatch and expert > 1)
+            layout.fp8_dispatch = like.fp8_dispatch and expert > 1
+            yield layout
+            if sharded == 1 and self.work.task != "generate":
+                yield replace(layout, shard_optimizer=True)
 
     def _fits(self, layout: Layout, ranks: int, memory: float) -> bool:
         try:

@@ -41,7 +41,8 @@ def run(model: str, devices: int | None, memory: float, json: bool, settings: li
 
 
 def _flags(plan: Plan) -> str:
-    flags = (f" --{name} {value}" for name in DEGREES if (value := getattr(plan.layout, name)) > 1)
+    flags = [f" --{name} {value}" for name in DEGREES if (value := getattr(plan.layout, name)) > 1]
+    flags += [" --shard_optimizer"] * plan.layout.shard_optimizer
     return f"{plan.ranks:,} device{'s' * (plan.ranks > 1)}{''.join(flags)}"
 
 
