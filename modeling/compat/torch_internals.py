@@ -1,5 +1,6 @@
 """torch's hook tables, version counters and unlisted operators."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -72,6 +73,20 @@ def substituting(modules: Iterable[nn.Module], substitute: Callable[[Tensor], Te
     finally:
         for table, original in zip(tables, originals, strict=True):
             table.update(original)
+
+
+@contextmanager
+def reducing_by_dimension() -> Iterator[None]:
+    """Within the block, no rank advises flattening the mesh. That would take more process groups, for little data."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "sequential" not in record.getMessage()
+
+    (logger := logging.getLogger("torch.distributed.tensor._redistribute")).addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def local_region(tensor: Tensor) -> tuple[slice, ...]:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
+from mla_moe.modeling.compat.torch_internals import reducing_by_dimension
 from mla_moe.modeling.parallel.mesh import Mesh, all_gather
 from mla_moe.modeling.parallel.plans import local_tensor, split_of, whole_tensor
 
@@ -35,8 +36,10 @@ def clip_gradients(grads: Sequence[Tensor], max_norm: float, mesh: Mesh) -> Tens
     alike = defaultdict[Any, list[Tensor]](list)
     for grad in grads:
         alike[getattr(grad, "device_mesh", None), getattr(grad, "placements", None)].append(grad)
-    squares = (whole_tensor(get_total_norm(each)).float().square() for each in alike.values())
-    norm = all_gather(sum(squares, torch.zeros((), device=mesh.device)), mesh.pipeline).sum().sqrt()
+    with reducing_by_dimension():
+        squares = [whole_tensor(get_total_norm(each)).float().square() for each in alike.values()]
+    # One rank speaks for each pipeline rank's devices, so that replicas clip by the very same factor.
+    norm = all_gather(sum(squares, torch.zeros((), device=mesh.device)), mesh.world)[:: mesh.dense.size()].sum().sqrt()
     if (factor := float(max_norm / (norm + 1e-6))) < 1:
         for grad in grads:
             local_tensor(grad).mul_(factor)

@@ -15,9 +15,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Shard
 
-from mla_moe.modeling.compat.torch_internals import ParallelStyle, local_region, substituting
+from mla_moe.modeling.compat.torch_internals import ParallelStyle, local_region, reducing_by_dimension, substituting
 
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _MLP = r"mlp\.(shared_experts\.)?"
@@ -57,12 +57,8 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 
 def whole_tensor(tensor: Tensor) -> Tensor:
-    """`full_tensor`, one mesh dimension at a time. With more at once, torch warns that the mesh could be flattened."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    for done in range(1, tensor.device_mesh.ndim):
-        tensor = tensor.redistribute(placements=[*[Replicate()] * done, *tensor.placements[done:]])
-    return tensor.full_tensor()
+    with reducing_by_dimension():
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def copy_shard(out: Tensor, whole: Tensor) -> None:

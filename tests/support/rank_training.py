@@ -2,15 +2,21 @@
 
 import os
 import signal
+from typing import NamedTuple
+from unittest import mock
 
 import datasets
 import pytest
 import runs
 import scaled
 import tiny
+import torch
 from peft import LoraConfig
 from torch.testing import assert_close
 from transformers import TrainerCallback
+
+from mla_moe.modeling.parallel import dualpipe
+from mla_moe.modeling.parallel.collectives import AllToAll
 
 STEP_ROWS = 8
 ROWS = [tiny.tokens(1 + index * 7 % 11, seed=index).tolist() for index in range(3 * STEP_ROWS)]  # some have no target
@@ -37,17 +43,36 @@ def trainer(model, folder, lora=False, **settings):
     return runs.sft_trainer(str(model), runs.arguments(folder) | common | settings, DATA, **options)
 
 
+class Result(NamedTuple):
+    logs: list  # of each step
+    validation_loss: float
+    state_size: int  # the numbers in this rank's optimizer
+    deferred: int  # calls for weight gradients that were put off
+    most_in_flight: int  # all-to-alls
+
+
 def train(model, folder, resume=None, **settings):
-    """Saves the result in `folder`. Returns each step's log, and then the validation loss."""
-    run = trainer(model, folder, **settings)
-    run.train(resume and str(resume))
+    """Saves the model in `folder`."""
+    run, in_flight, deferred = trainer(model, folder, **settings), [0], []
+
+    def counting(change, function):
+        return lambda *args: (in_flight.append(in_flight[-1] + change), function(*args))[1]
+
+    def run_all(queue, run_all=dualpipe._run_all):
+        deferred.append(len(queue))
+        run_all(queue)
+
+    spies = {"__init__": counting(1, AllToAll.__init__), "wait": counting(-1, AllToAll.wait)}
+    with mock.patch.multiple(AllToAll, **spies), mock.patch.object(dualpipe, "_run_all", run_all):
+        run.train(resume and str(resume))
     run.save_model()
-    return [log for log in run.state.log_history if "loss" in log], run.evaluate()["eval_loss"]
+    logs, states = [log for log in run.state.log_history if "loss" in log], getattr(run.optimizer, "state", {})
+    size = sum(each.numel() for state in states.values() for each in state.values() if torch.is_tensor(each))
+    return Result(logs, run.evaluate()["eval_loss"], size, sum(deferred), max(in_flight))
 
 
 def assert_same_run(folder, result, expected_folder, expected):
-    """The results are those of `train`."""
-    (logs, validation_loss), (expected_logs, expected_loss) = result, expected
+    (logs, validation_loss), (expected_logs, expected_loss) = result[:2], expected[:2]
     for key in LOGGED:
         assert [log[key] for log in logs] == pytest.approx([log[key] for log in expected_logs], abs=5e-5), key
     assert [log["grad_norm"] for log in logs] == pytest.approx([log["grad_norm"] for log in expected_logs], rel=1e-4)
@@ -56,7 +81,7 @@ def assert_same_run(folder, result, expected_folder, expected):
 
 
 def train_each(model, root, settings_by_name):
-    return {name: train(model, root / name, **settings) for name, settings in settings_by_name.items()}
+    return {name: train(folder=root / name, **{"model": model} | own) for name, own in settings_by_name.items()}
 
 
 class _Killer(TrainerCallback):

@@ -54,7 +54,7 @@ def test_sft_gives_the_losses_weights_and_biases_of_one_process(root, results, l
 
 @cases("bf16")
 def test_in_the_files_own_bf16_the_losses_follow_and_the_biases_take_exact_steps(root, results, launch, name):
-    for log, expected in zip(results(launch)[name][0], results("adamw")[0], strict=True):
+    for log, expected in zip(results(launch)[name].logs, results("adamw").logs, strict=True):
         for key in ("loss", "mtp_loss", "balance_loss"):
             assert log[key] == pytest.approx(expected[key], rel=0.03)
     bias = "model.layers.2.mlp.gate.e_score_correction_bias"

@@ -1,16 +1,19 @@
 """What needs no second rank: placing experts, refusing layouts, and `mla-moe plan`."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import ranks
 import runs
+import scaled
 import tiny
 import torch
 from commands import train
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 
 from mla_moe import MlaMoeForCausalLM
 from mla_moe.cli import main
@@ -19,6 +22,7 @@ from mla_moe.modeling.parallel import Layout, distribute, load_part, loading_hol
 from mla_moe.modeling.parallel.estimate import Workload, kinds_of
 from mla_moe.modeling.parallel.memory import DITHER_BYTES
 from mla_moe.modeling.parallel.planning import Planner
+from mla_moe.modeling.parallel.plans import split_of
 from mla_moe.trainers.precision import _dither
 
 # From the README of DeepSeek's EPLB: two layers' loads, and their slots under each policy.
@@ -54,6 +58,8 @@ def test_every_expert_has_a_slot_and_a_group_has_one_node(load, slots, nodes):
         ({"pipeline_parallel": 2, "micro_batches": 3}, 2, "at least the 4 stages"),
         ({"expert_parallel": 2, "redundant_experts": 3}, 2, "a multiple of expert_parallel"),
         ({"expert_parallel": 2, "redundant_experts": 10**9}, 2, "at most 12"),
+        ({"sharded_parallel": 2, "shard_optimizer": True}, 2, "shard_optimizer cannot be combined"),
+        ({"defer_weight_gradients": True}, 2, "need a pipeline_parallel above 1"),
         ({"fp8_dispatch": True}, 2, "needs an expert_parallel above 1"),
         ({"expert_parallel": 2, "sharded_parallel": 2, "overlap": True}, 2, "overlap cannot be combined"),
     ],
@@ -111,6 +117,40 @@ def test_the_smallest_layout_fits_and_none_of_half_its_size_does():
     half = smallest.ranks // 2
     for layout in Layout(sharded_parallel=half), Layout(half, half), Layout(half, sharded_parallel=half):
         assert sum(planner.plan(layout, half).memory.values()) > memory
+
+
+def test_in_the_papers_layout_zero_1_sends_little_and_deferring_shrinks_the_bubble():
+    planner = Planner(PRESETS["671b"].model_config(), Workload(rows=60))
+    sharded = planner.plan(Layout(64, 1, 256, 8), 2048)
+    zero = planner.plan(Layout(64, 1, 1, 8, shard_optimizer=True, defer_weight_gradients=True), 2048)
+    assert zero.traffic["shards"] == 0
+    assert zero.traffic["replicas"] < sharded.traffic["shards"] / 100
+    forward, backward, weights, stages = 1, 2, 1, 16
+    idle = (stages / 2 - 1) * ((forward + backward) + backward - 3 * weights)  # the paper's table 2
+    assert zero.bubble == pytest.approx(idle / (idle + 2 * 60 * (forward + backward)))
+
+
+def test_modules_that_no_plan_names_are_replicated():
+    assert split_of("model.layers.1.self_attn.q_b_proj.base_layer.weight") == ("tensor", 0)
+    for name in ("indexer.q_b_proj", "indexer.wq_b", "indexer.weights_proj", "q_a_proj", "q_b_proj.lora_A.default"):
+        assert split_of(f"model.layers.1.self_attn.{name}.weight") == (None, 0)
+
+
+def test_only_the_files_that_make_the_model_are_read(folder):
+    stale = {name: tensor + 1 for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name in ("a", "z"):
+        save_file(stale, folder / f"{name}.safetensors")
+    torch.testing.assert_close(load_part(folder, Layout()).state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("is_hollow", [False, True])
+def test_a_tied_head_stays_tied(tmp_path, is_hollow):
+    ranks.saved(tmp_path / "tied", tie_word_embeddings=True)
+    with loading_hollow() if is_hollow else nullcontext():
+        model = distribute(MlaMoeForCausalLM.from_pretrained(tmp_path / "tied"), Layout())
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model.save_pretrained(tmp_path / "again")
+    torch.testing.assert_close(scaled.stored(tmp_path / "again"), scaled.stored(tmp_path / "tied"), atol=0, rtol=0)
 
 
 def test_the_command_prints_a_plan(folder, capsys):

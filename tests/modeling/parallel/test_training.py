@@ -1,6 +1,7 @@
 """Three steps under each layout, with other data on each rank, against one process."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import rank_training as job
@@ -18,17 +19,19 @@ RECIPES = {
     "lora adamw": job.ADAMW | {"lora": True},
 }
 CHECKPOINTING = {"activation_checkpointing": True}
+ZERO, DEFERRING = {"shard_optimizer": True}, {"defer_weight_gradients": True}
 # Each case's count of ranks, recipe and layout.
 CASES = {
     "data": (2, "sgd", {}),
-    "sharded": (2, "sgd", {"sharded_parallel": 2, "gradient_accumulation_steps": 2}),
+    "sharded": (4, "sgd", {"sharded_parallel": 2, "gradient_accumulation_steps": 2}),  # HSDP
+    "zero-1": (2, "adamw", ZERO),
     "tensor": (2, "sgd", {"tensor_parallel": 2}),
     "expert": (2, "sgd", {"expert_parallel": 2}),
     "pipeline": (2, "sgd", {"pipeline_parallel": 2, "micro_batches": 5, "stage_layers": [1, 1, 1, 2]}),
     "two nodes": (4, "sgd", {"expert_parallel": 4, "ranks_per_node": 2} | CHECKPOINTING),
-    "expert, pipeline": (4, "sgd", {"expert_parallel": 2, "pipeline_parallel": 2}),
+    "expert, pipeline": (4, "sgd", {"expert_parallel": 2, "pipeline_parallel": 2} | ZERO | DEFERRING | CHECKPOINTING),
     "expert, sharded, tensor": (4, "sgd", {"expert_parallel": 2, "sharded_parallel": 2, "tensor_parallel": 2}),
-    "lora, expert, tensor, data": (4, "lora adamw", {"expert_parallel": 2, "tensor_parallel": 2}),
+    "lora, expert, tensor, data": (4, "lora adamw", {"expert_parallel": 2, "tensor_parallel": 2} | ZERO),
     "lora, pipeline, sharded": (4, "lora", {"pipeline_parallel": 2, "sharded_parallel": 2} | CHECKPOINTING),
 }
 KILLED = {"expert_parallel": 2, "sharded_parallel": 4}
@@ -36,8 +39,13 @@ KILLED = {"expert_parallel": 2, "sharded_parallel": 4}
 RESUMED = {
     "killed": ("adamw", {"tensor_parallel": 2, "expert_parallel": 2}),
     "adamw": ("adamw", {"pipeline_parallel": 2, "micro_batches": 4}),
+    "zero-1": ("adamw", {"tensor_parallel": 2} | ZERO),
     "lora, expert, tensor, data": ("lora adamw", {"sharded_parallel": 2}),
 }
+# 5824aab's first two steps, on two ranks with expert parallelism, and its result. The model's were sharded as well, and
+# the adapter's had tensor parallelism.
+OLD_RUNS = Path(__file__).with_name("runs-of-5824aab.tar.xz")
+FROM_OLD = {"adamw": ZERO, "lora adamw": {"expert_parallel": 2}}
 IDLE = "model.layers.2.mlp.experts.11.up_proj.weight"
 
 
@@ -73,6 +81,10 @@ def spread(root, alone, exit_codes):
         settings[count][name] = RECIPES[recipe] | layout
     for name, (recipe, layout) in RESUMED.items():
         settings[2][f"from {name}"] = RECIPES[recipe] | layout | {"resume": root / name / "checkpoint-2"}
+    shutil.unpack_archive(OLD_RUNS, root / "old", filter="data")
+    for recipe, layout in FROM_OLD.items():
+        old = {"model": root / "old" / "model", "resume": root / "old" / recipe / "checkpoint-2"}
+        settings[2][f"old {recipe}"] = RECIPES[recipe] | layout | old
     jobs = [ranks.run(count, job.train_each, root / "model", root, own) for count, own in settings.items()]
     return jobs[0][-1] | jobs[1][-1]
 
@@ -84,7 +96,7 @@ def assert_same_run(root, name, result, recipe, alone):
 @pytest.mark.parametrize("name", CASES)
 def test_a_layout_gives_the_losses_weights_and_biases_of_one_process(root, spread, alone, name):
     assert_same_run(root, name, spread[name], CASES[name][1], alone)
-    assert spread[name][0][-1]["num_tokens"] == sum(map(len, job.ROWS))
+    assert spread[name].logs[-1]["num_tokens"] == sum(map(len, job.ROWS))
 
 
 def test_some_ranks_got_no_token_and_the_rest_learned(root, spread):
@@ -109,6 +121,21 @@ def test_a_killed_rank_ends_the_others_with_an_error(exit_codes):
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_run_resumes_under_another_layout(root, spread, alone, name):
     assert_same_run(root, f"from {name}", spread[f"from {name}"], RESUMED[name][0], alone)
+
+
+@pytest.mark.parametrize("recipe", FROM_OLD)
+def test_a_checkpoint_of_5824aab_resumes_under_another_layout(root, spread, recipe):
+    assert_close(scaled.stored(root / f"old {recipe}"), scaled.stored(root / "old" / recipe), atol=5e-5, rtol=0)
+
+
+def test_under_zero_1_a_rank_keeps_only_its_share_of_the_optimizers_state(spread, alone):
+    assert spread["zero-1"].state_size == pytest.approx(alone["adamw"].state_size / 2, rel=0.02)
+
+
+def test_a_pipeline_defers_weight_gradients_and_overlaps_a_pairs_all_to_alls(spread):
+    assert spread["pipeline"].deferred > 0
+    assert spread["lora, pipeline, sharded"].deferred == 0
+    assert (spread["expert"].most_in_flight, spread["expert, pipeline"].most_in_flight) == (1, 2)
 
 
 def test_one_process_resumes_a_spread_run(root, exit_codes, alone):
