@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -23,12 +23,20 @@ from mla_moe.modeling.parallel.mesh import Mesh, all_gather
 from mla_moe.modeling.parallel.parallelize import check_source
 from mla_moe.trainers import sharded_optimizer
 from mla_moe.trainers.compat.transformers_internals import TrainerSteps, creating_accelerator_with
+from mla_moe.trainers.compat.trl_internals import adapting_on_meta
 
 logger = logging.getLogger(__name__)
 
 # These treat every number alike, so it does not matter how a weight is cut.
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 _UNSUPPORTED = ("fsdp", "deepspeed", "parallelism_config", "fp16", "auto_find_batch_size", "torch_compile", "use_vllm")
+# Up to this many weights, a parallelized model and its adapter start from the very ones that one process would draw.
+LARGEST_BUILT_WHOLE = 2**30
+
+
+def _is_drawn_in_shards(model: Any, peft_config: Any) -> bool:
+    """Whether each rank initializes only its own shards of a new adapter."""
+    return getattr(peft_config, "init_lora_weights", None) is True and model.num_parameters() > LARGEST_BUILT_WHOLE
 
 
 def layout_of(args: Any) -> Layout:
@@ -101,7 +109,8 @@ class ParallelTrainer(TrainerSteps):
             super().__init__(model=model, args=args, **kwargs)
             return
         self._check_arguments(args, kwargs)
-        with loading_hollow():
+        adapting = adapting_on_meta(self, _is_drawn_in_shards) if kwargs.get("peft_config") else nullcontext()
+        with loading_hollow(), adapting:
             super().__init__(model=model, args=args, **kwargs)
         self._whole_groups = sharded_optimizer.names_by_group(self.model, self.get_decay_parameter_names(self.model))
         self.part = part_of(distribute(self.model, self.layout, args.device, in_fp32=getattr(args, "fp8", False)))

@@ -22,7 +22,7 @@ from mla_moe.modeling.parallel.adapter_files import save_adapter
 from mla_moe.modeling.parallel.checkpoints import load_model
 from mla_moe.modeling.parallel.dispatch import ExpertDispatcher
 from mla_moe.modeling.parallel.fsdp import shard_layer, shard_root
-from mla_moe.modeling.parallel.initialization import init_shard
+from mla_moe.modeling.parallel.initialization import init_shards
 from mla_moe.modeling.parallel.layout import Layout
 from mla_moe.modeling.parallel.mesh import Mesh, world_size
 from mla_moe.modeling.parallel.part import Part, part_of
@@ -81,7 +81,7 @@ def distribute(model: Model, layout: Layout, device: torch.device | None = None,
 
     Args:
         model: A causal language model, which may have a LoRA adapter. Placeholder tensors are read from its checkpoint,
-            or initialized if it is new.
+            or initialized if it is new. LoRA factors on the meta device are initialized.
         layout: How to parallelize it.
         device: This rank's device. By default torchrun's job is joined to find it.
         in_fp32: Whether to cast the tensors that are not quantized to fp32.
@@ -108,7 +108,7 @@ def distribute(model: Model, layout: Layout, device: torch.device | None = None,
     if layout.sharded_parallel > 1:
         shard_root(inner, part.mesh)
     _fill(part.tensors(), sources)
-    _read_or_init(inner, {name: tensor for name, tensor in part.tensors().items() if name in unread})
+    _read_or_init(part, {name: tensor for name, tensor in part.tensors().items() if name in unread})
     inner.part, inner.model.may_be_under_ddp = part, False
     if model is not inner and hasattr(model, "peft_config"):
         vars(model)["save_pretrained"] = partial(save_adapter, model, part)
@@ -132,8 +132,10 @@ def _inner_model(model: nn.Module) -> Any:
 def _tensors_with_values(model: Any, layout: Layout) -> dict[str, Tensor]:
     """The tensors that are no placeholders. This also checks that all of them can be split."""
     tensors, ranks = plans.tensors_of(model), layout.tensor_parallel
-    sources = {name: tensor for name, tensor in tensors.items() if not is_hollow(tensor)}
-    if (is_unread := len(sources) < len(tensors)) and "unread" not in vars(model):
+    sources = {name: tensor for name, tensor in tensors.items() if not (is_hollow(tensor) or tensor.is_meta)}
+    if absent := [name for name, each in tensors.items() if each.is_meta and ".lora_" not in name]:
+        raise ValueError(f"{absent[0]} is on the meta device. Load the model whole, or under loading_hollow().")
+    if (is_unread := any(map(is_hollow, tensors.values()))) and "unread" not in vars(model):
         raise ValueError("A copy of a hollow model has no files to read. Pass a path, or load the model whole.")
     for name, tensor in tensors.items():
         (axis, dim), format = plans.split_of(name), format_holding(tensor)
@@ -175,9 +177,8 @@ def _fill(tensors: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
         plans.copy_shard(tensors[name], sources.pop(name))
 
 
-def _read_or_init(model: Any, tensors: dict[str, Tensor]) -> None:
-    if (reader := vars(model).pop("unread", None)) is not None:
-        load_model(tensors, reader, model.config.tie_word_embeddings)
-        return
-    for name, out in tensors.items():
-        init_shard(model, name, out)
+def _read_or_init(part: Part, tensors: dict[str, Tensor]) -> None:
+    if (reader := vars(part.model).pop("unread", None)) is not None:
+        stored = {name: tensors.pop(name) for name in list(tensors) if ".lora_" not in name}
+        load_model(stored, reader, part.model.config.tie_word_embeddings)
+    init_shards(part.model, tensors, part.mesh)

@@ -9,11 +9,14 @@ import rank_training
 import runs
 import tiny
 import torch
+import torch.distributed as dist
 from peft import LoraConfig
 
 from mla_moe.cli import main
 from mla_moe.modeling.parallel import Layout, distribute, new_placeholder_model
-from mla_moe.trainers import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+from mla_moe.tokenization.documents import DocumentEncoder
+from mla_moe.trainers import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, parallel
+from mla_moe.trainers.pretraining import packing
 
 PRETRAINING = {"max_steps": 3, "optim": "sgd", "learning_rate": 0.1, "warmup_steps": 0, "batch_size": 6}
 PRETRAINING |= {"model_init_kwargs": corpora.MODEL | {"num_hidden_layers": 4}, "per_device_train_batch_size": 4}
@@ -69,6 +72,30 @@ def draw(config, folder, layout):
     distribute(new_placeholder_model(config), layout, torch.device("cpu")).save_pretrained(folder)
 
 
+def new_adapter(model, folder, **layout):
+    """Saves the adapter that a large model would start with. Returns the devices that PEFT made its factors on."""
+    devices, distribute = set(), parallel.distribute
+
+    def noting_devices(adapted, *args, **kwargs):
+        devices.update(each.device.type for name, each in adapted.named_parameters() if ".lora_" in name)
+        torch.manual_seed(dist.get_rank())  # as GRPO does
+        return distribute(adapted, *args, **kwargs)
+
+    with mock.patch.multiple(parallel, LARGEST_BUILT_WHOLE=0, distribute=noting_devices):
+        adapter = LoraConfig(r=2, modules_to_save=["gate"])
+        runs.sft_trainer(model, runs.arguments(folder) | layout, peft_config=adapter).save_model()
+    return devices
+
+
+def packed_rows():
+    """Some epochs' rows, and how many documents this process tokenized for them."""
+    encoder = mock.Mock(wraps=DocumentEncoder(corpora.tokenizer(), 0.3, 0.3))
+    with mock.patch.multiple(packing, WINDOW_TOKENS=1, _ENCODED_AT_ONCE=100):
+        stream = packing.RowStream([corpora.source(corpora.documents(50), shards=3)], encoder, 0)
+        rows = [row["input_ids"].tolist() for length in (16, 24) for row in stream.take(200, length)]
+    return rows, sum(len(call.args[0]) for call in encoder.call_args_list)
+
+
 def command(model, data, output, *layout):
     rows = 8 // int(os.environ.get("WORLD_SIZE", 1))
     flags = f"--max_steps 1 --optim sgd --learning_rate 0.1 --bf16 false --per_device_train_batch_size {rows}"
@@ -95,5 +122,8 @@ def everything(root, config):
     for name, settings in PRECISIONS.items():
         results[name] = rank_training.train(model, root / name, **rank_training.SGD | settings)[0]
     draw(config, root / "drawn", Layout(expert_parallel=2, tensor_parallel=2))
+    results["adapter"] = new_adapter(model, root / "adapter", expert_parallel=2, tensor_parallel=2)
+    new_adapter(model, root / "adapter again", pipeline_parallel=2)
+    results["rows"] = packed_rows()
     command(model, root / "data.jsonl", root / "command", "--expert_parallel", 2)
     return results | {"sent": sent_in_a_step(root / "even", root / "sent")}

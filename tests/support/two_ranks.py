@@ -1,13 +1,8 @@
-"""Run under torchrun by test_distributed.py. Each rank saves the weights that each trainer leaves."""
-
-import os
-import sys
-from pathlib import Path
+"""What each of two ranks does for test_distributed.py, under DDP."""
 
 import datasets
 import runs
 import tiny
-import torch
 import trl
 from peft import LoraConfig
 
@@ -38,10 +33,9 @@ def trainers(model, common):
     yield "trl reward", trl.RewardTrainer(model, trl.RewardConfig(**twice), train_dataset=PAIRS)
 
 
-if __name__ == "__main__":
-    out, weights = Path(sys.argv[2]), {}
-    for name, trainer in trainers(sys.argv[1], runs.arguments(out / "run")):
+def weights_after_training(model, folder):
+    weights = {}
+    for name, trainer in trainers(model, runs.arguments(folder)):
         trainer.train()
         weights[name] = trainer.model.state_dict()
-    torch.save(weights, out / f"rank{os.environ['RANK']}.pt")
-    torch.distributed.destroy_process_group()
+    return weights

@@ -9,6 +9,7 @@ import ranks
 import scaled
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch.testing import assert_close
 
 from mla_moe import MlaMoeForCausalLM
@@ -75,6 +76,25 @@ def test_a_new_model_too_large_for_one_rank_is_the_same_under_every_layout(root,
     drawn, usual = MlaMoeForCausalLM.from_pretrained(root / "drawn").state_dict(), MlaMoeForCausalLM(config())
     for name, weight in usual.state_dict().items():
         assert_close(torch.std_mean(drawn[name]), torch.std_mean(weight), atol=0.04, rtol=0)
+
+
+def test_no_rank_draws_the_whole_adapter_of_a_large_model(root, results):
+    assert [own["adapter"] for own in results] == [{"meta"}] * 2
+    assert_same_files(root / "adapter", root / "adapter again")
+    drawn, start = scaled.stored(root / "adapter"), scaled.stored(root / "model")
+    usual = get_peft_model_state_dict(get_peft_model(tiny.model(**ranks.FIELDS), LoraConfig(r=2)))
+    for name, factor in usual.items():
+        assert drawn[name].shape == factor.shape
+        assert_close(drawn[name].abs().max(), factor.abs().max(), atol=0, rtol=0.25)
+    router = "model.layers.1.mlp.gate.weight"
+    assert drawn[f"base_model.model.{router}"].equal(start[router])
+
+
+def test_ranks_share_the_tokenizing_and_pack_the_rows_of_one_process(results):
+    rows, documents = job.packed_rows()
+    for own_rows, own_documents in (own["rows"] for own in results):
+        assert own_rows == rows
+        assert own_documents < 0.6 * documents
 
 
 def test_the_command_leaves_a_model(root, results):

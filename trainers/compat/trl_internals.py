@@ -61,6 +61,17 @@ def own_reference(trainer: Any, create: Callable[[], Any] | None) -> AbstractCon
     return overriding(module, **functions)
 
 
+def adapting_on_meta(trainer: Any, is_wanted: Callable[[Any, Any], bool]) -> AbstractContextManager[None]:
+    """Within the block, TRL leaves a new adapter on the meta device if `is_wanted(model, peft_config)`."""
+    require(module := _module_of(trainer), "get_peft_model")
+    adapt = module.get_peft_model
+
+    def adapt_on_meta(model: Any, config: Any, **options: Any) -> Any:
+        return adapt(model, config, **options | {"low_cpu_mem_usage": is_wanted(model, config)})
+
+    return overriding(module, get_peft_model=adapt_on_meta)
+
+
 def reference_adapter(trainer: Any, context: Callable[[], AbstractContextManager[Any]]) -> AbstractContextManager[None]:
     """Within the block, an adapted model is its own reference inside `context()`."""
     return overriding(_module_of(trainer), use_adapter=lambda *_, **__: context())

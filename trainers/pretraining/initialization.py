@@ -16,7 +16,7 @@ from mla_moe.tokenization.documents import DocumentEncoder, plain_ids
 from mla_moe.tokenization.fim import has_fim_tokens
 from mla_moe.tokenization.training import train_tokenizer
 from mla_moe.trainers.data.sources import Source
-from mla_moe.trainers.parallel import layout_of
+from mla_moe.trainers.parallel import LARGEST_BUILT_WHOLE, layout_of
 from mla_moe.trainers.pretraining.config import PretrainConfig
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,6 @@ logger = logging.getLogger(__name__)
 _FIM_RATE = 0.1
 _SAMPLE_CHARACTERS_PER_TOKEN = 2048
 _GIB = 2**30
-# Up to this many weights, a spread model starts from the very ones that one process would draw.
-LARGEST_BUILT_WHOLE = 2**30
 
 
 def model_config(args: PretrainConfig) -> MlaMoeConfig:

@@ -3,15 +3,20 @@
 A source is read a window at a time, so memory does not grow with the corpus. Each window is packed by best fit, which
 cuts no document that fits in a row (Ding et al., as cited in §4.1), and its rows are shuffled. Every random choice is
 seeded by its place in the data, so a position holds no generator's state.
+
+Best fit needs every document's length before any row exists. So the ranks share the tokenizing, a group of documents
+each, and exchange the tokens. Each then packs the same rows, however many ranks there are.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 import datasets
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from trl import pack_dataset
 
@@ -25,6 +30,8 @@ _ENCODED_AT_ONCE = 2**17  # characters
 
 # `input_ids`, and the `seq_lengths` of the documents in them.
 Row = dict[str, np.ndarray]
+# Groups of documents as sequences of tokens, each group with the place after it.
+Encoded = Iterator[tuple[list[np.ndarray], Place]]
 
 
 def _in_groups(documents: Iterator[tuple[str, Place]]) -> Iterator[tuple[list[str], Place]]:
@@ -40,14 +47,31 @@ def _in_groups(documents: Iterator[tuple[str, Place]]) -> Iterator[tuple[list[st
         yield group, place
 
 
-def pack_window(
-    documents: Iterator[tuple[str, Place]], encoder: DocumentEncoder, length: int, tokens: int, rng: np.random.Generator
-) -> tuple[list[Row], Place | None]:
+def _encoded_together(
+    documents: Iterator[tuple[str, Place]], encoder: DocumentEncoder, length: int, seed: int
+) -> Encoded:
+    """All ranks read this at the same pace. Each group has its own seed, so any rank may encode it."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    groups = _in_groups(documents)
+    while turn := list(islice(groups, ranks)):
+        texts, place = turn[rank] if rank < len(turn) else ([], (0, 0, 0))
+        encoded = [list(encoder(texts, length, np.random.default_rng([seed, *place, 1]))) if texts else []] * ranks
+        if ranks > 1:
+            dist.all_gather_object(encoded, encoded[rank])
+        yield from zip(encoded, (place for _, place in turn), strict=False)
+
+
+def encoded_alone(
+    documents: Iterator[tuple[str, Place]], encoder: DocumentEncoder, length: int, rng: np.random.Generator
+) -> Encoded:
+    return ((list(encoder(texts, length, rng)), place) for texts, place in _in_groups(documents))
+
+
+def pack_window(groups: Encoded, length: int, tokens: int, rng: np.random.Generator) -> tuple[list[Row], Place | None]:
     """The shuffled rows of about the next `tokens`, and the place after them, or None if the documents ran out."""
     sequences: list[np.ndarray] = []
     end = None
-    for group, place in _in_groups(documents):
-        encoded = list(encoder(group, length, rng))
+    for encoded, place in groups:
         sequences += encoded
         if (tokens := tokens - sum(map(len, encoded))) <= 0:
             end = place
@@ -68,6 +92,7 @@ class _Position:
     window: Place = (0, 0, 0)  # where the window starts
     length: int = 0  # of its rows
     used: int = 0  # rows
+    is_shared: bool = False  # whether the ranks share the tokenizing. The runs of earlier releases go on without that
 
     def __post_init__(self) -> None:
         epoch, shard, record = self.window  # a list, from JSON
@@ -78,6 +103,7 @@ class _SourceRows:
     def __init__(self, source: Source, encoder: DocumentEncoder, seed: int, tokens: int, position: _Position) -> None:
         self.source, self.encoder, self.seed, self.tokens, self.position = source, encoder, seed, tokens, position
         self.documents = source.documents(seed, position.window)
+        self.groups: Encoded | None = None
         self.rows: list[Row] = []
         self.next_window = position.window
         if position.length:
@@ -87,16 +113,21 @@ class _SourceRows:
         window, length = self.position.window, self.position.length
         rng = np.random.default_rng([self.seed, *window])
         tokens = max(self.tokens, _FEWEST_WINDOW_ROWS * length)
-        self.rows, end = pack_window(self.documents, self.encoder, length, tokens, rng)
+        if not self.position.is_shared:
+            self.groups = encoded_alone(self.documents, self.encoder, length, rng)
+        elif self.groups is None:
+            self.groups = _encoded_together(self.source.documents(self.seed, window), self.encoder, length, self.seed)
+        self.rows, end = pack_window(self.groups, length, tokens, rng)
         if not self.rows and not any(window[1:]):
             raise ValueError(f"{self.source.name} holds no text.")
         self.next_window = end or (window[0] + 1, 0, 0)
         if end is None:
-            self.documents = self.source.documents(self.seed, self.next_window)
+            self.documents, self.groups = self.source.documents(self.seed, self.next_window), None
 
     def take(self, length: int) -> Row:
         while self.position.used == len(self.rows) or self.position.length != length:
-            self.position = _Position(self.next_window, length)
+            self.groups = self.groups if self.position.length == length else None
+            self.position = _Position(self.next_window, length, is_shared=self.position.is_shared)
             self._pack()
         self.position.used += 1
         return self.rows[self.position.used - 1]
@@ -110,7 +141,7 @@ class RowStream:
     ) -> None:
         weights = np.array([source.weight for source in sources], float)
         self.shares = weights / weights.sum()
-        saved = position["sources"] if position else [{}] * len(sources)
+        saved = position["sources"] if position else [{"is_shared": True}] * len(sources)
         self.readers = [
             _SourceRows(source, encoder, seed + index, int(share * WINDOW_TOKENS), _Position(**place))
             for index, (source, share, place) in enumerate(zip(sources, self.shares, saved, strict=True))

@@ -31,7 +31,7 @@ from mla_moe.trainers.objective import ObjectiveTrainer
 from mla_moe.trainers.pretraining import initialization
 from mla_moe.trainers.pretraining.config import PretrainConfig
 from mla_moe.trainers.pretraining.ema import EMA_FOLDER, EMACallback
-from mla_moe.trainers.pretraining.packing import Row, RowStream, collate, pack_window
+from mla_moe.trainers.pretraining.packing import Row, RowStream, collate, encoded_alone, pack_window
 from mla_moe.trainers.pretraining.schedule import Step
 
 _POSITION_FILE = "data_position.json"
@@ -136,7 +136,9 @@ class PretrainTrainer(ObjectiveTrainer, _TermLogger):
     def _validation_rows(self, source: Source, tokenizer: PreTrainedTokenizerBase) -> list[Row]:
         initialization.refuse_small_corpus([source], tokenizer, 0)
         as_written, rng = DocumentEncoder(tokenizer, 0, 0), np.random.default_rng(0)
-        return pack_window(source.documents(), as_written, self.steps[-1].length, _VALIDATION_TOKENS, rng)[0]
+        length = self.steps[-1].length
+        groups = encoded_alone(source.documents(), as_written, length, rng)
+        return pack_window(groups, length, _VALIDATION_TOKENS, rng)[0]
 
     def get_train_dataloader(self) -> _Batches:
         return _Batches(self)

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import tracemalloc
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import tiny
 from tokenizers import Tokenizer
+from torch.profiler import profile
 from transformers import AutoTokenizer
 
 from mla_moe.tokenization.documents import DocumentEncoder
@@ -144,6 +146,22 @@ def test_a_stream_continues_from_any_position(monkeypatch):
         resumed = stream(sources, position, rate=0.3)
         for length, expected in list(zip(lengths, steps, strict=True))[first : first + 3]:
             assert [row["input_ids"].tolist() for row in resumed.take(25, length)] == expected
+
+
+def test_a_position_of_5824aab_goes_on_with_that_releases_rows():
+    position = {"taken": [3], "sources": [{"window": [0, 0, 0], "length": 16, "used": 3}]}
+    rows = stream([corpora.source(corpora.documents(20))], position, rate=0.3).take(90, 16)
+    assert zlib.crc32(str([row["input_ids"].tolist() for row in rows]).encode()) == 1584573338  # as it gave
+
+
+def test_document_masks_take_memory_linear_in_the_length():
+    model, length = tiny.model().train(), 600
+    rows = [{"input_ids": tiny.tokens(sum(each)).numpy(), "seq_lengths": each} for each in ([400, 200], [300, 100])]
+    with profile(record_shapes=True) as ops:
+        model(**collate([*rows, {"input_ids": []}], True), logits_to_keep=1).loss.backward()
+    shapes = {tuple(shape) for event in ops.events() for shape in event.input_shapes}
+    assert any(length in shape for shape in shapes)
+    assert not any(shape.count(length) > 1 for shape in shapes)
 
 
 def test_masked_documents_are_scored_as_if_alone():
