@@ -1,6 +1,6 @@
 """Several single-threaded CPU processes over loopback. Each part prints a Markdown table.
 
-speed    `trainer.train()` on two processes against one, with the same rows for each process.
+speed    `trainer.train()` on two processes against one, with the same rows in each batch.
 memory   `mla-moe plan` against the peak of live tensors, on the fullest rank.
 overlap  `generate()` with a delay injected into dispatch and combine, in one micro-batch and in two.
 """
@@ -34,9 +34,9 @@ from mla_moe.modeling.parallel.estimate import Workload
 from mla_moe.modeling.parallel.planning import Planner
 from mla_moe.trainers import SFTConfig, SFTTrainer
 
-SPEED_WORK = Workload(
-    rows=4, length=512, gradient_accumulation_steps=2, activation_checkpointing=False, dtype="float32"
-)
+SPEED_WORK = Workload(rows=4, length=256, activation_checkpointing=False, dtype="float32")
+SPEED_LAYOUTS = {"data": {}, "ZeRO-1": {"shard_optimizer": True}}
+SPEED_LAYOUTS |= {name: {f"{name}_parallel": 2} for name in ("expert", "sharded", "tensor", "pipeline")}
 # `small` at a quarter of its width, with MTP: few enough weights for activations to matter.
 NARROW = SHAPES["small"] | {"vocab_size": 4096, "hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6}
 NARROW |= {"moe_intermediate_size": 64, "n_routed_experts": 32, "num_experts_per_tok": 4, "num_attention_heads": 4}
@@ -46,6 +46,7 @@ MEMORY_CASES: list[tuple[int, dict[str, int], dict[str, Any]]] = [
     (1, {}, {}),
     (2, {}, {}),
     (2, {"sharded_parallel": 2}, {}),
+    (2, {"shard_optimizer": True}, {}),
     (2, {"tensor_parallel": 2}, {}),
     (2, {"expert_parallel": 2}, {}),
     (2, {"pipeline_parallel": 2}, {"rows": 8}),
@@ -53,6 +54,7 @@ MEMORY_CASES: list[tuple[int, dict[str, int], dict[str, Any]]] = [
     (2, {"expert_parallel": 2}, {"task": "generate"}),
     (2, {"expert_parallel": 2, "sharded_parallel": 2}, {"activation_checkpointing": True, "dtype": "bfloat16"}),
     (4, {"expert_parallel": 2, "pipeline_parallel": 2}, {"activation_checkpointing": True}),
+    (2, {"pipeline_parallel": 2, "defer_weight_gradients": True}, {"activation_checkpointing": True}),
     (4, {"expert_parallel": 4, "sharded_parallel": 2, "tensor_parallel": 2}, {"gradient_accumulation_steps": 2}),
 ]
 
@@ -103,8 +105,8 @@ def _seconds_per_step(folder: Path, layout: dict[str, int]) -> float:
 def speed(args: argparse.Namespace) -> None:
     print_header(["Processes", "Layout", "Tokens/s", "Faster"])
     folder, rates = checkpoint("small", args.models), []
-    for count, name, layout in (1, "", {}), (2, "data", {}), (2, "expert", {"expert_parallel": 2}):
-        tokens = count * SPEED_WORK.rows * SPEED_WORK.length * SPEED_WORK.gradient_accumulation_steps
+    for count, name, layout in (1, "", {}), *((2, *each) for each in SPEED_LAYOUTS.items()):
+        tokens = (1 if name in ("tensor", "pipeline") else count) * SPEED_WORK.rows * SPEED_WORK.length
         rates.append(tokens / max(on_ranks(count, _seconds_per_step, folder, layout)))
         print_row([count, name, f"{rates[-1]:,.0f}", f"{rates[-1] / rates[0]:.2f}x"])
 

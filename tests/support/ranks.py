@@ -63,3 +63,16 @@ def run(count, function, *args):
     with tempfile.TemporaryDirectory() as folder:
         assert exit_codes(start(count, Path(folder), function, *args), 900) == [0] * count
         return [torch.load(Path(folder, str(rank)), weights_only=False) for rank in range(count)]
+
+
+def _apart(file, function, args):
+    torch.set_num_threads(1)
+    torch.save(function(*args), file)
+
+
+def run_apart(function, *args):
+    """Its result, from a process that has joined no job."""
+    with tempfile.TemporaryDirectory() as folder:
+        (process := _CONTEXT.Process(target=_apart, args=(file := Path(folder, "result"), function, args))).start()
+        assert exit_codes([process], 900) == [0]
+        return torch.load(file, weights_only=False)
