@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
+from torch.distributed.pipelining import ScheduleDualPipeV
 
+from mla_moe.modeling.compat.pipelining_internals import PipelineStage
 from mla_moe.modeling.kernels.weight_gradients import Work, deferring
 from mla_moe.modeling.parallel.overlap import DualBatchOverlap
 

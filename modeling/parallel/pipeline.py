@@ -120,7 +120,7 @@ class Pipeline:
         if training and layout.overlaps_pairs:
             overlap_pairs(schedule, stages, self.overlap)
         run, first = schedule.step if training else schedule.eval, [batch["ids"]] if 0 in modules else []
-        defers = layout.defers(self.model.is_gradient_checkpointing)
+        defers = layout.defers(self.model.is_activation_checkpointing)
         # Each stage turns autocast on, for its forward pass alone.
         with torch.autocast(mesh.device.type, enabled=False), splittable(defers):
             run(*first, target=batch["targets"], return_outputs=False, **batch)
