@@ -65,7 +65,8 @@ class WeightGradients:
 
         def accumulate() -> None:
             pairs = [(weight, grad) for weight, grad in zip(self.weights, get(), strict=True) if grad is not None]
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            weights, grads = zip(*pairs, strict=True)
+            torch.autograd.backward(weights, grads)
 
         self.queue.append(accumulate)
         return [None] * len(self.weights)

@@ -21,10 +21,13 @@ PEFT_PREFIX = "base_model.model."
 def save_adapter(model: Any, part: Part, folder: str | os.PathLike[str], **options: Any) -> None:
     """`save_pretrained` for `model`, a `PeftModel`, whose own would miss the other pipeline stages."""
     staging = Path(folder, "partial-adapter")
+    if is_first := part.mesh.world.get_local_rank() == 0:
+        shutil.rmtree(staging, ignore_errors=True)  # the writer would merge in what an interrupted save has left
+    part.mesh.any()
     own = {name: each.detach() for name, each in part.tensors().items() if is_adapter(name) or each.requires_grad}
     writer = dcp.HuggingFaceStorageWriter(str(staging), save_distributed=True, enable_consolidation=True)
     dcp.save(own, storage_writer=writer)
-    if part.mesh.world.get_local_rank() == 0:
+    if is_first:
         merged = load_file(next(staging.glob("*.safetensors"))).items()
         options["state_dict"] = {PEFT_PREFIX + name: each.flatten(min(1, each.ndim - 1)) for name, each in merged}
         type(model).save_pretrained(model, os.fspath(folder), **options)

@@ -43,7 +43,7 @@ class Layout(TrainingLayout):
     redundant_experts: int = setting(0, "Extra expert slots in each layer, for replicas of its busiest experts.")
     replace_every: int = setting(1000, "Forward passes between rebalancings of the redundant experts.")
     overlap: bool = setting(False, "Dual-batch overlap: one micro-batch computes during the other's all-to-all.")
-    timeout: float = setting(1800, "Seconds that a rank waits for another.")
+    timeout: float = setting(1800, "Seconds that a rank waits for another, in the default process group too.")
 
     @property
     def is_data_parallel(self) -> bool:

@@ -34,6 +34,7 @@ GRPO = {
 PROMPTS = datasets.Dataset.from_dict({"prompt": ["a", "bcd", "ef", "ghijk"]})
 PRECISIONS = {
     "bf16": {"sharded_parallel": 2, "model_init_kwargs": {"dtype": "bfloat16"}},
+    "bf16, zero-1": {"shard_optimizer": True, "model_init_kwargs": {"dtype": "bfloat16"}},
     "autocast": {"pipeline_parallel": 2, "micro_batches": 4, "bf16": True},
     "fp8": {"expert_parallel": 2, "sharded_parallel": 2, "fp8": True, "fp8_dispatch": True},
 }

@@ -12,7 +12,7 @@ import torch
 from commands import train
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from mla_moe import MlaMoeForCausalLM
@@ -151,6 +151,15 @@ def test_a_tied_head_stays_tied(tmp_path, is_hollow):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     model.save_pretrained(tmp_path / "again")
     torch.testing.assert_close(scaled.stored(tmp_path / "again"), scaled.stored(tmp_path / "tied"), atol=0, rtol=0)
+
+
+def test_what_an_interrupted_save_left_stays_out_of_an_adapter(tmp_path):
+    (left := tmp_path / "partial-adapter" / "sharded").mkdir(parents=True)
+    (left / "shard-00007-model-00001-of-00001.safetensors").write_bytes(b"cut short")
+    model = get_peft_model(tiny.model(), LoraConfig(r=2, init_lora_weights=False))
+    expected = get_peft_model_state_dict(model)
+    distribute(model, Layout()).save_pretrained(tmp_path)
+    torch.testing.assert_close(scaled.stored(tmp_path), expected, atol=0, rtol=0)
 
 
 def test_the_command_prints_a_plan(folder, capsys):
