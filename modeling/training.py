@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from mla_moe.modeling.batch.preparation import Batch, trains_indexers
 from mla_moe.modeling.kernels.backends import as_with_gradients, is_tracing
@@ -67,7 +68,9 @@ def reaches_every_parameter(forward: Callable[..., Any]) -> Callable[..., Any]:
         unused = [] if kwargs.get("output_routing") and model.config.mtp_loss_weight else [*model.mtp_parameters()]
         if not trains_indexers(model, kwargs):
             unused += [each for name, each in model.named_parameters() if ".indexer." in name]
-        if firsts := [each.flatten()[:1].sum() for each in unused if each.requires_grad]:
+        # FSDP and ZeRO-3 wait for none, and hold only shards here.
+        whole = (each for each in unused if not isinstance(each, DTensor) and each.numel())
+        if firsts := [each.flatten()[:1].sum() for each in whole if each.requires_grad]:
             output.last_hidden_state = output.last_hidden_state + 0 * sum(firsts)
         return output
 

@@ -5,6 +5,7 @@ scales the narrow activation and not the wide output, so no expert's output is s
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from mla_moe.modeling.kernels.groups import (
     group_choices,
 )
 from mla_moe.modeling.kernels.matmul import compute_dtype, zeros_like
+from mla_moe.modeling.kernels.weight_gradients import WeightGradients, may_defer
 from mla_moe.modeling.kernels.weights import Weight
 
 
@@ -59,7 +61,9 @@ def adapted_experts(
     with torch.autocast(x.device.type, enabled=False):
         rows, masks = x.to(dtype), [_dropout_mask(x, change, dtype) for change in changes]
         groups = _groups(rows, chosen, *_projections(stacks, masks))
-        return _Experts.apply(groups, masks, torch.is_grad_enabled(), rows, gates, *stacks).to(x.dtype)
+        # Whether there will be a backward pass, and whether it may put the weights' gradients off.
+        modes = torch.is_grad_enabled(), may_defer(gate_up, down) and not any(changes)
+        return _Experts.apply(groups, masks, modes, rows, gates, *stacks).to(x.dtype)
 
 
 def _groups(x: Tensor, chosen: Tensor, first: Projection, second: Projection) -> list[Group]:
@@ -114,8 +118,9 @@ def _joined(parts: tuple[Any, ...]) -> Tensor | None:
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, groups: list[Group], masks: Any, with_grad: bool, x: Tensor, gates: Tensor, *stacks: Weight | None
+        ctx: Any, groups: list[Group], masks: Any, modes: Any, x: Tensor, gates: Tensor, *stacks: Weight | None
     ) -> Tensor:
+        with_grad, ctx.deferrable = modes[0], stacks if modes[1] else None
         first, second = _projections(stacks, masks)
         total, flat_gates, saved = _zeros(groups, x, torch.promote_types(x.dtype, torch.float32)), gates.flatten(), []
         for group in groups:
@@ -139,17 +144,21 @@ class _Experts(torch.autograd.Function):
         grads = [_zeros(groups, stack, stack.dtype) if needed else None for stack, needed in wanted]
         first, second = _projections(stacks, masks)
         x_grad, flat_gates = _zeros(groups, x, output_grads[0].dtype), gates.flatten()
-        gates_grad = torch.empty_like(flat_gates)
+        gates_grad, later = torch.empty_like(flat_gates), WeightGradients(ctx.deferrable)
         sizes = [len(group.tokens) for group in groups]
         saved = [[None] * len(groups) if joined is None else joined.split(sizes) for joined in saved]
+
+        def write(place: slice, group: Group, *operands: Any) -> None:
+            grads[place] = _stack_grads(group, grads[place], *operands)
+
         for group, both, first_narrow, second_narrow in zip(groups, *saved, strict=True):
             out_grad = group.gather(total_grad)
             activation_grad, narrow_grad = group.project(out_grad, second, backward=True)
             activation, both_grad, shares = group.activate_backward(both, group.gates(flat_gates), activation_grad)
             gates_grad[group.choices] = shares[: len(group.choices)]
-            grads[3:] = _stack_grads(group, grads[3:], second.mask, activation, second_narrow, out_grad, narrow_grad)
+            later.run(partial(write, slice(3, 6), group, second.mask, activation, second_narrow, out_grad, narrow_grad))
             rows_grad, narrow_grad = group.project(both_grad, first, backward=True)
             rows = group.gather(x)
-            grads[:3] = _stack_grads(group, grads[:3], first.mask, rows, first_narrow, both_grad, narrow_grad)
+            later.run(partial(write, slice(3), group, first.mask, rows, first_narrow, both_grad, narrow_grad))
             x_grad = group.add_by_token(rows_grad, x_grad)
-        return None, None, None, x_grad, gates_grad.view_as(gates), *grads
+        return None, None, None, x_grad, gates_grad.view_as(gates), *later.results(lambda: grads)

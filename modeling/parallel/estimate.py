@@ -15,9 +15,9 @@ import torch
 from mla_moe.configuration import MlaMoeConfig
 from mla_moe.modeling.heads import MlaMoeForCausalLM
 from mla_moe.modeling.moe import Experts
+from mla_moe.modeling.parallel.fsdp import is_shardable
 from mla_moe.modeling.parallel.layout import Layout
-from mla_moe.modeling.parallel.mesh import Axis
-from mla_moe.modeling.parallel.tensor_shards import is_shardable, layer_of, spec_of
+from mla_moe.modeling.parallel.plans import layer_of, split_of
 from mla_moe.modeling.quantization import format_of
 
 _LARGEST_COUNT = 10**9
@@ -55,7 +55,7 @@ class TensorKind(NamedTuple):
     """A class of tensors that every layout shards in the same way."""
 
     layer: int | None
-    axis: Axis
+    axis: str | None
     shardable: bool
     itemsize: float
     trained: bool
@@ -69,8 +69,7 @@ def kinds_of(config: MlaMoeConfig, work: Workload) -> Counter[TensorKind]:
     counts = Counter[TensorKind]()
 
     def add(name: str, shape: tuple[int, ...], itemsize: float, trained: bool) -> None:
-        axis = spec_of(name, shape, config.n_routed_experts).axis
-        counts[TensorKind(layer_of(name), axis, is_shardable(name), itemsize, trained)] += math.prod(shape)
+        counts[TensorKind(layer_of(name), split_of(name)[0], is_shardable(name), itemsize, trained)] += math.prod(shape)
 
     for name, weight in model.named_parameters():
         itemsize = format.bytes_per_value if format and format.covers(name) else work.itemsize
@@ -91,6 +90,7 @@ class LocalTensors(NamedTuple):
     numel: float  # on one rank, while they are gathered
     fsdp_size: int
     replicas: int
+    optimizer_slices: int
 
     @property
     def gathered(self) -> float:
@@ -129,6 +129,7 @@ class Device:
         self.trains = self.work.task != "generate"
         self.micro_batches = 1 if layout.stages == 1 else layout.micro_batches or max(self.work.rows, layout.stages)
         self.tokens = -(-self.work.rows // self.micro_batches) * self.work.length  # of one micro-batch
+        self.defers = self.work.task == "train" and layout.defers(self.work.activation_checkpointing)
         self.per_node = layout.expert_ranks_per_node(self.ranks)
 
     def _local_tensors(self, held: set[int | None]) -> Iterator[LocalTensors]:
@@ -141,7 +142,8 @@ class Device:
                 fsdp_size = fsdp_size if kind.shardable else 1
                 copies = 1 + is_expert * layout.redundant_experts / config.n_routed_experts
                 replicas = self.ranks // (layout.pipeline_parallel * degrees[kind.axis] * fsdp_size)
-                yield LocalTensors(kind, count * copies / degrees[kind.axis], fsdp_size, replicas)
+                slices = replicas // (1 if kind.axis else layout.tensor_parallel) if layout.shard_optimizer else 1
+                yield LocalTensors(kind, count * copies / degrees[kind.axis], fsdp_size, replicas, slices)
 
     def is_moe(self, layer: int) -> bool:
         return layer >= self.config.first_k_dense_replace
@@ -150,7 +152,7 @@ class Device:
     def bubble(self) -> float:
         """The idle share of a step, for equal stages whose backward pass takes twice their forward pass.
 
-        It is the paper's (PP / 2 - 1)(F&B + B - 3W), where here F&B = F + B, and W = 0.
+        It is the paper's (PP / 2 - 1)(F&B + B - 3W), where F&B = F + B, and W is half of B if it is deferred, else 0.
         """
-        idle = 5 * (self.layout.pipeline_parallel - 1)
+        idle = (2 if self.defers else 5) * (self.layout.pipeline_parallel - 1)
         return idle / (idle + 6 * self.micro_batches)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import gguf_files
 import openai
 import pytest
+import relatives
 import servers
 import tiny
 import torch
@@ -68,6 +69,15 @@ def assert_scores_are_pefts(model, settings, tolerance=1e-4):
 def test_each_row_has_the_scores_that_peft_gives_its_adapter(mixed, settings, backend):
     with use_backend(backend):
         assert_scores_are_pefts(mixed, settings)
+
+
+@pytest.mark.parametrize("model_type", ["minicpm3", "glm_moe_dsa"])
+def test_the_base_may_scale_its_logits_or_have_sparse_attention(tmp_path, model_type):
+    relatives.model(model_type).save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer().save_pretrained(base)
+    adapter = save_adapter(base, tmp_path / "a", LoraConfig(r=2, lora_alpha=2, target_modules="all-linear"))
+    settings = Settings(str(base), adapter=[adapter])
+    assert_scores_are_pefts(ServedModel(settings).load(), settings)
 
 
 def test_the_base_may_be_packed(tmp_path):
