@@ -34,6 +34,7 @@ class Batch:
     output_attentions: bool
     output_routing: bool
     is_inspected: bool  # whether the caller wants outputs from inside the layers
+    is_recorded: bool = False  # as part of a longer pass
     forced_experts: dict[int, Tensor] = field(default_factory=dict)  # by layer
     indexer_losses: list[Tensor] | None = None  # if they are wanted, the layers' [batch, tokens] losses join this list
 

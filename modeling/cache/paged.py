@@ -38,7 +38,7 @@ class SlotPool:
         # Set, it fixes the form of attention. The cheaper one depends on the other rows, and the two round differently.
         self.absorb: bool | None = None
         self.layers: dict[int, dict[str, Tensor]] = {}
-        self.replayable_weights: dict[range, list[Tensor] | None] = {}  # of each run of layers, found once
+        self.replayable_weights: dict[object, list[Tensor] | None] = {}  # of each kind of pass, found once
         self._fresh = 0  # the slots from here on have never been taken
         self._released = array("q")
 

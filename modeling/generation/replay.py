@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mla_moe.modeling.batch.preparation import Batch
+from mla_moe.modeling.batch.preparation import Batch, prepare_batch
 from mla_moe.modeling.cache.paged import PagedCache, PagedView
 from mla_moe.modeling.compat.torch_internals import count_writes, is_unhooked, own_tensors
 from mla_moe.modeling.kernels.backends import gpu_kernels, kernels_for
@@ -19,6 +19,7 @@ from mla_moe.modeling.kernels.routing import Routing
 from mla_moe.modeling.lora.factors import has_active_dropout, plain_adapters
 
 _MAX_TOKENS = 128  # beyond this, Python is a small part of a pass
+_WHOLE = "whole model"
 _STOCK_MODULES = (nn.Embedding, nn.Linear, nn.ModuleList, nn.ModuleDict)
 
 Pass = Callable[..., tuple[Tensor, ...]]
@@ -30,36 +31,59 @@ def replayable(run_layers: Callable[..., tuple[Tensor, list[Routing]]]) -> Calla
 
     @functools.wraps(run_layers)
     def run(model: Any, indices: range, batch: Batch, *inputs: Tensor) -> tuple[Tensor, list[Routing]]:
-        if not isinstance(view := batch.cache_view, PagedView) or batch.is_inspected or batch.forced_experts:
+        view, is_plain = batch.cache_view, not (batch.is_inspected or batch.forced_experts or batch.is_recorded)
+        if not (is_plain and isinstance(view, PagedView)):
             return run_layers(model, indices, batch, *inputs)
 
         def flat_pass(*tensors: Tensor) -> tuple[Tensor, ...]:
             hidden, routings = run_layers(model, indices, replace(batch, rotation=tensors[-1]), *tensors[:-1])
             return hidden, *chain(*routings)
 
-        tensors, key = (*inputs, batch.rotation), (indices, inputs[0].shape[1], batch.output_routing)
-        if (recording := view.cache.recordings.get(key)) is not None:
-            outputs = recording.replay(flat_pass, *tensors) if recording.is_complete else flat_pass(*tensors)
-        elif (recording := _record(model, indices, view.cache, flat_pass, tensors)) is not None:
-            view.cache.recordings[key], outputs = recording, recording.results()
-        else:
-            outputs = flat_pass(*tensors)
+        key, layers = (indices, batch.output_routing), (model.layers[index] for index in indices)
+        outputs = _replayed(view.cache, key, layers, flat_pass, *inputs, batch.rotation)
         return outputs[0], [Routing(*outputs[start : start + 3]) for start in range(1, len(outputs), 3)]
 
     return run
 
 
-def _record(
-    model: Any, indices: range, cache: PagedCache, function: Pass, inputs: Sequence[Tensor]
-) -> "Recording | None":
-    (rows, tokens), known = inputs[0].shape[:2], cache.pool.replayable_weights
+def replayed_step(model: Any, cache: PagedCache, ids: Tensor) -> tuple[Tensor, ...] | None:
+    """A decode step's logits and hidden states, with the final norm and the head on the CPU's tape too.
+
+    That also saves the wrappers and output classes of `forward`, so it gives None where anything could miss that call.
+    """
+    if model.part is not None or not ids.is_cpu or _weights(cache, _WHOLE, [model], ids.device) is None:
+        return None
+    hidden = (backbone := model.base_model).embed(ids)
+    batch = prepare_batch(backbone, hidden, cache=cache)
+
+    def step(hidden: Tensor, rotation: Tensor) -> tuple[Tensor, ...]:
+        trunk, own = range(model.config.num_hidden_layers), replace(batch, rotation=rotation, is_recorded=True)
+        hidden = backbone.norm(backbone.run_layers(trunk, own, hidden)[0])
+        return model.compute_logits(hidden), hidden
+
+    return _replayed(cache, _WHOLE, [model], step, hidden, batch.rotation)
+
+
+def _replayed(
+    cache: PagedCache, key: Hashable, modules: Iterable[nn.Module], function: Pass, *inputs: Tensor
+) -> tuple[Tensor, ...]:
+    """The results of `function`, which runs `modules`: from its recording under `key`, or else by recording it."""
+    rows, tokens = inputs[0].shape[:2]
+    if (recording := cache.recordings.get((key, tokens))) is not None:
+        return recording.replay(function, *inputs) if recording.is_complete else function(*inputs)
     if rows * tokens > _MAX_TOKENS or cache.longest == tokens or (kind := _recording_for(inputs[0])) is None:
-        return None
-    if indices not in known:
-        known[indices] = replayable_weights((model.layers[index] for index in indices), inputs[0].device)
-    if (weights := known[indices]) is None:
-        return None
-    return kind(function, inputs, [*weights, *cache.pool.all_tensors(), *cache.host_tables])
+        return function(*inputs)
+    if (weights := _weights(cache, key, modules, inputs[0].device)) is None:
+        return function(*inputs)
+    given = [*weights, *cache.pool.all_tensors(), *cache.host_tables]
+    recording = cache.recordings[key, tokens] = kind(function, inputs, given)
+    return recording.results()
+
+
+def _weights(cache: PagedCache, key: Hashable, modules: Iterable[nn.Module], device: torch.device) -> Any:
+    if key not in (known := cache.pool.replayable_weights):
+        known[key] = replayable_weights(modules, device)
+    return known[key]
 
 
 def _called_modules(module: Any) -> Iterable[nn.Module] | None:

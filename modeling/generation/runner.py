@@ -17,6 +17,7 @@ from torch import Tensor
 from mla_moe.modeling.cache.paged import PagedCache, SlotList, SlotPool
 from mla_moe.modeling.generation.chunked_prefill import CHUNK_TOKENS, in_chunks
 from mla_moe.modeling.generation.drafter import Drafter, DraftState, unseen_tokens
+from mla_moe.modeling.generation.replay import replayed_step
 from mla_moe.modeling.kernels.transfers import to_device
 
 
@@ -123,7 +124,10 @@ class ModelRunner:
         if depth:
             assert self.drafter is not None
             ids[:, 1:] = self.drafter.draft([sequence.draft_state for sequence in sequences], depth)
-        logits, kept = self._forward(self.cache, to_device(ids, self.device), 0)
+        tokens = to_device(ids, self.device)
+        if not self.keep_experts and (outputs := replayed_step(self.model, self.cache, tokens)):
+            return Step(outputs[0], ids[:, 1:], [outputs[1].to(self.dtype)])
+        logits, kept = self._forward(self.cache, tokens, 0)
         return Step(logits, ids[:, 1:], kept)
 
     def accept(self, sequences: Sequence[SequenceState], step: Step, chosen: Sequence[Sequence[int]]) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import tiny
@@ -87,8 +87,9 @@ def test_a_cache_passes_between_autograd_modes():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_generate_runs_every_kernel_by_default(dtype, monkeypatch):
-    for_adapters = {"adapted_experts", "add_low_rank", "constant", "gated"}
-    declined, names = {}, {*cpu.__all__} - {"Tape", "dequantize", *for_adapters}
+    for_adapters = "adapted_experts add_low_rank constant gated add_mixed_lora mixed_experts concatenate"
+    for_relatives = "scale layer_norm rotate_leading top_keys sparse_latent_attention"
+    declined, names = {}, {*cpu.__all__} - {*f"Tape dequantize fused_group {for_adapters} {for_relatives}".split()}
 
     def spy(kernel, *args):
         result = kernel(*args)
@@ -229,6 +230,15 @@ def test_a_step_with_a_torch_op_in_it_is_not_replayed(op, monkeypatch):
     model, ids = tiny.model(), tiny.tokens(1, 6)
     with torch.inference_mode():
         assert_same(generate(model, input_ids=ids), uncached(model, input_ids=ids))
+
+
+@pytest.mark.parametrize("path", ["", "model", "model.norm", "model.embed_tokens", "lm_head"])
+def test_a_replaced_forward_outside_the_layers_runs_at_every_step(path):
+    model, ids, calls = tiny.model(), tiny.tokens(1, 6), []
+    forward = (module := model.get_submodule(path)).forward
+    module.forward = wraps(forward)(lambda *args, **kwargs: (calls.append(path), forward(*args, **kwargs))[1])
+    generate(model, input_ids=ids, max_new_tokens=6, use_mtp=False)
+    assert len(calls) >= 6
 
 
 def test_prompt_tuning_reaches_generation():
