@@ -31,7 +31,7 @@ def without_peft_wrapper(model: Any) -> Any:
     if not is_peft_model(model):
         return model
     if model.active_peft_config.is_prompt_learning:
-        raise ValueError("This adapter learns a prompt, which only chat and the trainers apply.")
+        raise ValueError("An adapter that learns a prompt cannot be served or evaluated.")
     return model.get_base_model()
 
 
