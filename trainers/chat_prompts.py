@@ -38,7 +38,7 @@ class RewardModel:
 def load_reward_adapters(arguments: dict[str, Any]) -> None:
     """In a trainer's arguments, replace the name of each reward model that is an adapter. TRL loads the others."""
     given, tokenizers = arguments.get("reward_funcs"), arguments.get("reward_processing_classes")
-    rewards = [*given] if isinstance(given, list) else [given]
+    rewards: list[Any] = [*given] if isinstance(given, list) else [given]
     tokenizers = [*tokenizers] if isinstance(tokenizers, list) else [tokenizers] * len(rewards)
     options = {name: each for name, each in (arguments["args"].model_init_kwargs or {}).items() if name != "revision"}
     for index, name in enumerate(rewards):

@@ -163,8 +163,8 @@ class _RowsView(CacheView):
             return super().attend_absorbed(query, cached, up_projection, scale)
         metadata, outs = self.metadata.on(query.device), []
         for rows, weight in up_projection:
-            tables = (metadata.past, metadata.real, metadata.slots)
-            past, real, slots = (each[rows] if isinstance(each, Tensor) else each for each in tables)
+            past = metadata.past[rows] if isinstance(metadata.past, Tensor) else metadata.past
+            real, slots = (None if each is None else each[rows] for each in (metadata.real, metadata.slots))
             own = cached if slots is not None else {name: each[rows] for name, each in cached.items()}
             view = CacheView(AttentionMetadata(metadata.queries, past, real, slots=slots))
             outs.append(view.attend_absorbed(query[rows], own, weight, scale))

@@ -78,9 +78,9 @@ class MixedExperts(nn.Module):
         )
 
     def forward(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        inputs = (each.to(self.base.down_proj.device) for each in (x, chosen, gates))
-        weights, factors = map(self.base.operand, self.base.matrices), (each.factors for each in self.stacks)
-        return mixed_experts(*inputs, *weights, row_adapters(), *factors).to(x.device)
+        rows, chosen, gates = (each.to(self.base.down_proj.device) for each in (x, chosen, gates))
+        (gate_up, down), factors = map(self.base.operand, self.base.matrices), (each.factors for each in self.stacks)
+        return mixed_experts(rows, chosen, gates, gate_up, down, row_adapters(), *factors).to(x.device)
 
 
 class MixedRouter(nn.Module):
