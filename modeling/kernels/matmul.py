@@ -75,7 +75,7 @@ class _DequantizingMatmul(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: QuantizedWeight) -> Tensor:
         ctx.weight = weight
         if not x.numel():  # such as the logits of a training step
-            return x.new_empty(*x.shape[:-1], weight.shape[0])
+            return x.new_zeros(*x.shape[:-1], weight.shape[0])
         return matmul(x, weight.dequantize(x.dtype))
 
     @staticmethod
