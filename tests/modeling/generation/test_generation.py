@@ -88,7 +88,8 @@ def test_a_cache_passes_between_autograd_modes():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_generate_runs_every_kernel_by_default(dtype, monkeypatch):
     for_adapters = {"adapted_experts", "add_low_rank", "constant", "gated"}
-    declined, names = {}, {*cpu.__all__} - {"Tape", "dequantize", *for_adapters}
+    for_relatives = {"layer_norm", "rotate_leading", "scale", "sparse_latent_attention", "top_keys"}
+    declined, names = {}, {*cpu.__all__} - {"Tape", "dequantize", "fused_group", *for_adapters, *for_relatives}
 
     def spy(kernel, *args):
         result = kernel(*args)
