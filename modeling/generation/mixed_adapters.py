@@ -72,7 +72,7 @@ class MixedExperts(nn.Module):
     def __init__(self, base: Experts, updates: Sequence[_Update | None], dtype: torch.dtype) -> None:
         super().__init__()
         self.base, like = base, torch.empty(0, dtype=dtype, device=base.down_proj.device)
-        self.stacks = nn.ModuleList(
+        self.stacks: Any = nn.ModuleList(
             _Stack([each and each.pairs.get(name) for each in updates], base.operand(name).shape, like)
             for name in base.matrices
         )
