@@ -31,6 +31,11 @@ def saved(folder, **fields):
     return str(folder)
 
 
+def with_shallow_model(root):
+    saved(root / "model", num_hidden_layers=2)
+    return root
+
+
 def _rank(rank, count, folder, function, args):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "OMP_NUM_THREADS": 1}
     os.environ.update({name: str(value) for name, value in place.items()}, GLOO_SOCKET_IFNAME="lo")

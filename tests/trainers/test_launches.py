@@ -25,9 +25,7 @@ def cases(*wanted):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("launches")
-    ranks.saved(root / "model", num_hidden_layers=2)
-    return root
+    return ranks.with_shallow_model(tmp_path_factory.mktemp("launches"))
 
 
 @pytest.fixture(scope="module")

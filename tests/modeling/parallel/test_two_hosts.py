@@ -11,9 +11,7 @@ from mla_moe import MlaMoeForCausalLM
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("hosts")
-    ranks.saved(root / "model", num_hidden_layers=2)
-    return root
+    return ranks.with_shallow_model(tmp_path_factory.mktemp("hosts"))
 
 
 @pytest.fixture(scope="module")
