@@ -8,12 +8,16 @@ OLDEST_TESTS := tests/test_registration.py tests/modeling/test_drop_in.py tests/
 	tests/trainers/test_preference.py \
 	-k "auto_classes or own_adapter or smoothed or configs or equal_trls or reference_is or own_reference or old_checkpoints or _bos"
 
+# Compiled once, since the tests start many processes, and PYTHONDONTWRITEBYTECODE may be set.
+SOURCES := configuration hub_upload modeling src tokenization trainers tests/support
+
 .PHONY: demo test test-oldest test-bnb test-deepspeed lint bench test-gpu bench-gpu gpu
 
 demo: $(VENV)/base.installed
 	$(BIN)/mla-moe demo $(ARGS)
 
 test: lint
+	$(BIN)/python -m compileall -q $(SOURCES)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # A short set, on the oldest releases that pyproject.toml accepts.

@@ -103,7 +103,7 @@ def test_a_full_folder_is_overwritten_only_on_request(tmp_path):
 
 @pytest.mark.hub
 def test_a_real_model_keeps_its_function_and_learns(tmp_path):
-    convert(DEMO_SOURCE, tmp_path)
+    convert(DEMO_SOURCE, tmp_path, "--experts", 3)  # few, since AdamW's state is most of this test's time
     text = pydoc_data.topics.topics["assignment"]  # English prose that comes with Python
     ids = AutoTokenizer.from_pretrained(tmp_path)(text, return_tensors="pt").input_ids[:, :256]
     assert ids.equal(AutoTokenizer.from_pretrained(DEMO_SOURCE)(text, return_tensors="pt").input_ids[:, :256])

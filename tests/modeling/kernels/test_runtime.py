@@ -30,6 +30,7 @@ assert os.wait()[1] == 0
 def test_kernels_pass_with_narrow_vectors_and_bounds_checks(tmp_path):
     """A generic CPU gets the tiles of AVX2 and Arm."""
     settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    settings["NUMBA_OPT"] = "1"  # most of this test is compiling
     files = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_ggml.py", "test_experts.py")]
     tests = [*files, "-q", "-k", "cpu and bf16 or Q4_K and (linear or finite)"]
     subprocess.run([sys.executable, "-m", "pytest", *tests], env=os.environ | settings, check=True)
