@@ -23,7 +23,8 @@ def _run_all(queue: list[Work]) -> None:
 
 class DualPipeStage(PipelineStage):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"dw_builder": lambda: partial(_run_all, self.deferred or [])})
+        kwargs["dw_builder"] = lambda: partial(_run_all, self.deferred or [])
+        super().__init__(*args, **kwargs)
         self.deferred: list[Work] | None = None
         self.paired: dict[int, Any] = {}  # by micro-batch: what runs its forward pass together with a backward pass
 
