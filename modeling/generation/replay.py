@@ -53,7 +53,10 @@ def replayed_step(model: Any, cache: PagedCache, ids: Tensor) -> tuple[Tensor, .
     """
     if model.part is not None or not ids.is_cpu or _weights(cache, _WHOLE, [model], ids.device) is None:
         return None
-    hidden = (backbone := model.base_model).embed(ids)
+    backbone = model.base_model
+    if not all(map(is_unhooked, (model, backbone, backbone.norm, model.lm_head))):  # a hook may have come since
+        return None
+    hidden = backbone.embed(ids)
     batch = prepare_batch(backbone, hidden, cache=cache)
 
     def step(hidden: Tensor, rotation: Tensor) -> tuple[Tensor, ...]:

@@ -54,11 +54,11 @@ def everything(root, name, jobs):
         "resumed": lambda folder: rank_training.train(model, folder, out / "adamw/checkpoint-2", **ADAMW | ON_GLOO),
         "lora": lambda folder: rank_training.train(model, folder, **LORA | ON_GLOO),
         "bf16": lambda folder: rank_training.train(model, folder, **ADAMW | ON_GLOO, bf16=True),
-        "dpo": lambda folder: rank_trainers.dpo(model, folder, **ON_GLOO),
+        "dpo": lambda folder: rank_trainers.with_reference("DPO", model, folder, **ON_GLOO),
     }
     for job in jobs:
         with launched(name, *([] if job == "bf16" else ["--mixed_precision", "no"])):
             results[job] = run[job](out / job)
     if "dpo" in jobs:
-        rank_trainers.dpo(model, out / "dpo under ddp")
+        rank_trainers.with_reference("DPO", model, out / "dpo under ddp")
     return results

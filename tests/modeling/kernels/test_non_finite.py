@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from mla_moe.modeling import kernels
 from mla_moe.modeling.kernels.experts import LowRank
 from mla_moe.modeling.kernels.fp8 import FP8, quantize
+from mla_moe.modeling.kernels.indexer import Selection
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
+from mla_moe.modeling.kernels.mixed_lora import Factors, RowAdapters
 from mla_moe.modeling.kernels.routing import RoutingRule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the NumPy of Triton's interpreter
@@ -26,7 +28,7 @@ def calls(dtype):
     def values(*shape):
         return torch.randn(shape).to(dtype)
 
-    x, (gates, chosen) = values(3, 37), torch.rand(3, 4).topk(2)
+    x, (gates, chosen), sides = values(3, 37), torch.rand(3, 4).topk(2), [(42, 37), (37, 21)]
     yield "rms_norm", (x, values(37), 1e-5)
     yield "add_low_rank", (values(3, 21), x, values(5, 37), values(21, 5), 0.5)
     yield "linear", (x, values(21, 37), values(21))
@@ -36,7 +38,7 @@ def calls(dtype):
         yield "rotate", (values(2, 3, 2, 9), values(2, 3, 6), torch.randn(1, 3, 6), interleaved)
     for rule in (*RULES, SOFTMAX_RULE):
         yield "route", (x, values(12, 37) / 6, torch.randn(12), rule)
-    stacks = values(4, 42, 37), values(4, 37, 21)
+    stacks = [values(4, *each) for each in sides]
     lora = [LowRank(torch.randn(4, 3, each.shape[2]), torch.randn(4, each.shape[1], 3)) for each in stacks]
     yield "adapted_experts", (x, chosen, gates, *stacks, *lora)
     for stored in (lambda weight, parts=1: weight, quantize):
@@ -51,6 +53,16 @@ def calls(dtype):
         yield "attention", (values(2, queries, 2, 9), *cached, metadata, 0.3, 0.0)
     metadata = AttentionMetadata(1, torch.tensor([1, 0]), slots=torch.arange(4).view(2, 2))
     yield "store", (values(4, 5), values(2, 1, 5), metadata)
+    yield "concatenate", (x, values(2, 37))
+    yield "scale", (values(1, 3, 37), torch.randn(1, 3, 1))
+    yield "layer_norm", (x, values(37), values(37), 1e-5)
+    yield "rotate_leading", (values(2, 3, 2, 9), torch.randn(1, 3, 6), False)
+    yield "top_keys", (values(1, 1, 2, 6), values(1, 9, 6), values(1, 1, 2), AttentionMetadata(1, 8), 3)
+    selection = Selection(torch.tensor([[[0, 2, 3]]]), torch.tensor([[2]]))
+    yield "sparse_latent_attention", (values(1, 1, 2, 9), values(4, 11), values(4, 4), values(24, 11), selection, 0.3)
+    adapters, factors = RowAdapters([1, 0, 1]), [Factors(values(1, 4, 3, i), values(1, 4, 3, o)) for o, i in sides]
+    yield "add_mixed_lora", (values(3, 21), x, adapters, Factors(values(1, 3, 37), values(1, 3, 21)))
+    yield "mixed_experts", (x, chosen, gates, *stacks, adapters, *factors)
 
 
 def corrupted(args, repeats):
@@ -71,6 +83,8 @@ def assert_agrees(package, name, args, where):
         expected = getattr(kernels, name)(*args)
     if name == "route":
         assert all(len(set(row) & set(range(12))) == len(row) for row in result.chosen.tolist()), where
+    if name == "top_keys":
+        assert len({*result.slots.flatten().tolist()} & {*range(9)}) == 3, where
     if name == "attention":  # whether 0 * NaN from a masked key counts depends on the tiling, in torch too
         result, expected = result[:, -1], expected[:, -1]
     for own, reference in zip(tree_leaves(result), tree_leaves(expected), strict=True):
@@ -81,7 +95,7 @@ def assert_agrees(package, name, args, where):
 def test_cpu_kernels(dtype, monkeypatch):
     cpu = pytest.importorskip("mla_moe.modeling.kernels.cpu")
     tested = {"Tape", "constant", "dequantize", "fused_group"}  # these two have tests of their own
-    for module in (cpu.dense, cpu.experts):  # or a CPU with matrix instructions would decline
+    for module in (cpu.dense, cpu.experts, cpu.mixed_lora):  # or a CPU with matrix instructions would decline
         monkeypatch.setattr(module, "token_limit", lambda *_: torch.inf)
     for name, args in calls(dtype):
         tested.add(name)

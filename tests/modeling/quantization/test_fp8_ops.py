@@ -85,14 +85,11 @@ def test_ops_match_and_save_no_wide_weight_for_backward(op, device):
         assert_close(run(0), expected[0], atol=1e-4, rtol=1e-4)
 
 
-def test_the_triton_kernels_decline_fp8_and_v2s_routing():
+def test_the_triton_kernels_decline_v2s_routing_and_fp8_takes_no_graph():
     pytest.importorskip("triton")
     from mla_moe.modeling.kernels import cuda
 
-    x, matrix, chosen = torch.ones(1, 8), quantize(torch.ones(8, 8)), torch.zeros(1, 1, dtype=torch.long)
-    gate_up, down = quantize(torch.ones(2, 16, 8), parts=2), quantize(torch.ones(2, 8, 8))
-    assert cuda.linear(x, matrix, None) is None and cuda.swiglu(x, matrix, matrix, matrix) is None
-    assert cuda.routed_experts(x, chosen, chosen.float(), gate_up, down) is None
+    x, gate_up = torch.ones(1, 8), quantize(torch.ones(2, 16, 8), parts=2)
     with torch.no_grad():
         assert not runs_without_waiting(x, 1, gate_up)  # so no CUDA graph is captured
     rule = RoutingRule(2, 2, 1, False, 1.0)
