@@ -11,6 +11,7 @@ from mla_moe.modeling.kernels.dense import add_low_rank, linear, rms_norm, rotat
 from mla_moe.modeling.kernels.elementwise import add, constant, gated, join, scale, store
 from mla_moe.modeling.kernels.experts import adapted_experts, routed_experts
 from mla_moe.modeling.kernels.indexer import layer_norm, rotate_leading, top_keys
+from mla_moe.modeling.kernels.mixed_lora import add_mixed_lora, concatenate, mixed_experts
 from mla_moe.modeling.kernels.routing import route
 from mla_moe.modeling.kernels.sparse import sparse_latent_attention
 
@@ -18,8 +19,10 @@ __all__ = [
     "adapted_experts",
     "add",
     "add_low_rank",
+    "add_mixed_lora",
     "attention",
     "attention_with_weights",
+    "concatenate",
     "constant",
     "gated",
     "join",
@@ -27,6 +30,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "mixed_experts",
     "rms_norm",
     "rotate",
     "rotate_leading",
