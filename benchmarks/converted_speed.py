@@ -65,7 +65,7 @@ def main() -> None:
             for work, *pair in zip(("Decoding", "Prefill"), theirs, ours[model], strict=True):
                 show(f"{work}, context {context:,}", f"{side}, {part}", *pair)
     if "lora" in args.parts:
-        work = train.Work("", 1, 512, "bfloat16", lora=True, ids=tuple(ids))
+        work = train.Work("", 1, 512, "bfloat16", lora=16, ids=tuple(ids))
         pair = (in_own_process(train.measure, side, args.model, work, "cpu")[0] for side in ("transformers", "mla-moe"))
         show("LoRA, a row of 512", "TRL", *pair)
 

@@ -143,6 +143,8 @@ def test_swiglu(on, tokens, hidden, width):
 
 @given(st.integers(0, 8), widths, widths, st.integers(3, 9), st.integers(1, 3))
 def test_routed_experts(on, tokens, hidden, width, experts, top_k):
+    if (on.package, on.device) == ("cuda", "cpu"):
+        tokens = min(tokens, 2)  # the interpreter takes each token's programs one by one
     gates, chosen = torch.rand(tokens, experts).topk(top_k)
     stacks = on.weights(experts, 2 * width, hidden), on.weights(experts, hidden, width)
     on.check("routed_experts", on.values(tokens, hidden), chosen, gates, *stacks, atol=on.for_activation())
