@@ -72,7 +72,8 @@ class Attention(nn.Module):
         if absorb is None:
             absorb = self._absorbing_is_cheaper(query.shape[1], cache_view.count_keys(cached))
         if absorb and not (dropout or output_attentions) and (up := effective_weight(self.kv_b_proj)) is not None:
-            out, weights = cache_view.attend_absorbed(query, cached, up, self.scale), None
+            attend = cache_view.attend_by_rows if isinstance(up, list) else cache_view.attend_absorbed
+            out, weights = attend(query, cached, up, self.scale), None
         else:
             out, weights = cache_view.attend(query, cached, self._expand, self.scale, dropout, output_attentions)
         return project(self.o_proj, out.flatten(2)), weights

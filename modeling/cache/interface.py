@@ -54,6 +54,22 @@ class CacheView:
         """An indexer's top keys for each token. `key` is the cached one."""
         return kernels.top_keys(query, key, weights, self.metadata.on(query.device), count)
 
+    def of_rows(self, rows: slice, cached: Cached) -> tuple["CacheView", Cached]:
+        """What absorbed attention takes for some rows of the batch."""
+        metadata = self.metadata.on(cached["latent"].device)
+        past = metadata.past[rows] if isinstance(metadata.past, Tensor) else metadata.past
+        real, slots = (None if each is None else each[rows] for each in (metadata.real, metadata.slots))
+        own = cached if slots is not None else {name: each[rows] for name, each in cached.items()}
+        return CacheView(AttentionMetadata(metadata.queries, past, real, slots=slots)), own
+
+    def attend_by_rows(self, query: Tensor, cached: Cached, runs: list[tuple[slice, Weight]], scale: float) -> Tensor:
+        """`attend_absorbed` with several adapters: each run of rows has an up-projection of its own."""
+        outs = []
+        for rows, up_projection in runs:
+            view, own = self.of_rows(rows, cached)
+            outs.append(view.attend_absorbed(query[rows], own, up_projection, scale))
+        return kernels.concatenate(*outs)
+
     def attend_absorbed(self, query: Tensor, cached: Cached, up_projection: Weight, scale: float) -> Tensor:
         """Attention over the latents themselves."""
         latent, rope_key = cached["latent"], cached["rope_key"]

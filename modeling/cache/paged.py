@@ -18,7 +18,6 @@ from mla_moe.modeling import kernels
 from mla_moe.modeling.cache.interface import Cached, CacheView
 from mla_moe.modeling.kernels.backends import gpu_kernels
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
-from mla_moe.modeling.kernels.mixed_lora import concatenate
 from mla_moe.modeling.kernels.transfers import staged, to_device
 
 SLOTS_PER_ALLOCATION = 32  # a row takes at least this many slots at a time, so that its keys lie together
@@ -156,19 +155,6 @@ class _RowsView(CacheView):
     def __init__(self, metadata: AttentionMetadata, cache: PagedCache) -> None:
         super().__init__(metadata)
         self.rows, self.absorb = cache.rows, cache.pool.absorb
-
-    def attend_absorbed(self, query: Tensor, cached: Cached, up_projection: Any, scale: float) -> Tensor:
-        """With several adapters, `up_projection` lists each run of rows with its own."""
-        if not isinstance(up_projection, list):
-            return super().attend_absorbed(query, cached, up_projection, scale)
-        metadata, outs = self.metadata.on(query.device), []
-        for rows, weight in up_projection:
-            past = metadata.past[rows] if isinstance(metadata.past, Tensor) else metadata.past
-            real, slots = (None if each is None else each[rows] for each in (metadata.real, metadata.slots))
-            own = cached if slots is not None else {name: each[rows] for name, each in cached.items()}
-            view = CacheView(AttentionMetadata(metadata.queries, past, real, slots=slots))
-            outs.append(view.attend_absorbed(query[rows], own, weight, scale))
-        return concatenate(*outs)
 
 
 class PagedView(_RowsView):

@@ -1,7 +1,6 @@
 """A cache as sparse attention sees it: each query has only the keys that an indexer chose."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +9,8 @@ from mla_moe.modeling import kernels
 from mla_moe.modeling.cache.interface import Cached, CacheView
 from mla_moe.modeling.kernels.indexer import Selection
 from mla_moe.modeling.kernels.metadata import AttentionMetadata
-from mla_moe.modeling.kernels.mixed_lora import concatenate
 from mla_moe.modeling.kernels.sparse import mask_of, sparse_attention
+from mla_moe.modeling.kernels.weights import Weight
 
 
 def by_slot(cached: Cached) -> tuple[Tensor, Tensor]:
@@ -26,15 +25,12 @@ class SparseView(CacheView):
         super().__init__(metadata)
         self.selection, self.absorb = selection, absorb
 
-    def attend_absorbed(self, query: Tensor, cached: Cached, up_projection: Any, scale: float) -> Tensor:
-        """With several adapters, `up_projection` lists each run of rows with its own."""
-        if not isinstance(up_projection, list):
-            return kernels.sparse_latent_attention(query, *by_slot(cached), up_projection, self.selection, scale)
-        outs = []
-        for rows, weight in up_projection:
-            selection = Selection(*(each[rows] for each in self.selection))
-            outs.append(kernels.sparse_latent_attention(query[rows], *by_slot(cached), weight, selection, scale))
-        return concatenate(*outs)
+    def of_rows(self, rows: slice, cached: Cached) -> tuple[CacheView, Cached]:
+        """A selection's slots are those of the whole cache."""
+        return SparseView(self.metadata, Selection(*(each[rows] for each in self.selection)), absorb=True), cached
+
+    def attend_absorbed(self, query: Tensor, cached: Cached, up_projection: Weight, scale: float) -> Tensor:
+        return kernels.sparse_latent_attention(query, *by_slot(cached), up_projection, self.selection, scale)
 
     def attend(
         self,
